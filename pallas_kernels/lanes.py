@@ -24,6 +24,9 @@ Word = Int32[Array, "128"]  # also two bfloat16 values, the first in the low hal
 Real = Float32[Array, "128"]
 Mask = Bool[Array, "128"]
 
+# Undoes the shrinking in `unpack_int4`, which is exact for scales from 2^-105 up to 2^16.
+INT4_GAIN = 2.0**21
+
 _LAYOUT = plgpu.Layout.WG_STRIDED((THREADS,), 1)
 # Whole rows are read sooner or later, so L2 may as well fetch them in large pieces.
 _LOAD = "ld.global.nc.L2::256B"
@@ -99,16 +102,26 @@ def interleave(first: Word, second: Word) -> list[Word]:
     return _ptx(text, [jnp.int32] * 2, [first, second])
 
 
-def unpack_int4(word: Word, scales: Word) -> list[Word]:
-    """Four pairs of bfloat16: pair i holds `(nibble - 8) * scale` for nibbles i and i + 4."""
-    # 0x4300 is 128.0, whose last place is 1, so a nibble in its low bits gives 128 + nibble.
+def int4_factors(scales: Word) -> list[Word]:
+    """What `unpack_int4` needs for a group: the scale times 2^112, 2^108 and -8 * 2^-21."""
     steps = [
-        f"shr.u32 pair, $4, {4 * index}; lop3.b32 pair, pair, 0x000f000f, 0x43004300, 0xea; "
-        f"sub.rn.bf16x2 pair, pair, offset; mul.rn.bf16x2 ${index}, pair, $5;"
-        for index in range(4)
+        f"mov.b32 factor, {bits:#x}; mul.rn.bf16x2 ${index}, $3, factor;"
+        for index, bits in enumerate((0x77807780, 0x75807580, 0xB680B680))
     ]
-    text = f"{{ .reg .b32 pair, offset; mov.b32 offset, 0x43084308; {' '.join(steps)} }}"
-    return _ptx(text, [jnp.int32] * 4, [word, scales])
+    return _ptx(f"{{ .reg .b32 factor; {' '.join(steps)} }}", [jnp.int32] * 3, [scales])
+
+
+def unpack_int4(word: Word, factors: Sequence[Word]) -> list[Word]:
+    """Four pairs of bfloat16. Pair i is `(nibble - 8) * scale / INT4_GAIN` of nibbles i, i + 4."""
+    # A byte n, read as bfloat16, is n * 2^-133. So one fused multiply-add scales a nibble and
+    # subtracts its offset, with a single rounding.
+    steps = [
+        f"and.b32 pair, {source}, {mask:#x}; fma.rn.bf16x2 ${2 * half + i}, pair, ${5 + i}, $7;"
+        for half, source in enumerate(("$4", "upper"))
+        for i, mask in enumerate((0x000F000F, 0x00F000F0))
+    ]
+    text = f"{{ .reg .b32 pair, upper; shr.u32 upper, $4, 8; {' '.join(steps)} }}"
+    return _ptx(text, [jnp.int32] * 4, [word, *factors])
 
 
 def mma(sums: Sequence[Real], left: Sequence[Word], right: Sequence[Word]) -> list[Real]:

@@ -114,14 +114,16 @@ class _Block:
             weights = [self._read_weights(row, group, chunk) for chunk in range(tiles.chunks)]
             starts = [source * columns + group * GROUP for source in sources]
             for chunk, streams in enumerate(weights):
+                groups = [(words, lanes.int4_factors(scales)) for words, scales in streams]
                 for word in range(GROUP // PER_WORD):
-                    left = [lanes.unpack_int4(words[word], scales) for words, scales in streams]
+                    left = [lanes.unpack_int4(words[word], factors) for words, factors in groups]
                     right = [self._read_inputs(start, chunk, word) for start in starts]
                     sums = _add_products(sums, left, right)
             return sums
 
         zeros = [[[lanes.each(0, jnp.float32)] * 4] * tiles.slots] * tiles.rows
-        return lax.fori_loop(0, columns // (GROUP * groups_a_step), step, zeros)
+        sums = lax.fori_loop(0, columns // (GROUP * groups_a_step), step, zeros)
+        return jax.tree.map(lambda total: total * lanes.INT4_GAIN, sums)
 
     def join_warps(self, sums: Sums) -> Sums:
         if self.tiles.splitting_warps == 1:

@@ -77,9 +77,17 @@ def interleave(first, second):
     return list(map(pack, _halves(first).T, _halves(second).T))
 
 
-def unpack_int4(word, scales):
-    levels = ((word[:, None] >> np.arange(0, 32, 4)) & 15) - 8
-    return [pack(*(levels[:, [i, i + 4]] * _halves(scales)).T) for i in range(4)]
+def int4_factors(scales):
+    return [pack(*(_halves(scales) * factor).T) for factor in (2.0**112, 2.0**108, -(2.0**-18))]
+
+
+def unpack_int4(word, factors):
+    def pair(bits, factor):
+        with np.errstate(invalid="ignore"):
+            return pack(*(np.float64(_halves(bits)) * _halves(factor) + _halves(factors[2])).T)
+
+    masks = 0x000F000F, 0x00F000F0
+    return [pair(half & masks[i], factors[i]) for half in (word, word >> 8) for i in (0, 1)]
 
 
 def mma(sums, left, right):
@@ -117,7 +125,8 @@ def emulated():
         "read_shared": lambda ref, offsets: read(ref, offsets)[0].view(ref.dtype),
         "write_shared": lambda ref, offsets, value, where: write(ref, offsets, [value], where),
     }
-    named = kernel, pack, read, read_twice, write, take_ticket, interleave, unpack_int4, mma
+    named = kernel, pack, read, read_twice, write, take_ticket, interleave, mma
+    named += int4_factors, unpack_int4
     with pytest.MonkeyPatch.context() as patch, jax.disable_jit():
         for name, twin in (twins | {twin.__name__: twin for twin in named}).items():
             patch.setattr(lanes, name, twin)
