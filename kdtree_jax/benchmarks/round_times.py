@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -35,10 +35,23 @@ _TOKEN_IDS = 1000  # all on rank 0's slice of the embedding
 _ROOM = 128  # for a dispatch's tokens
 
 
+class _Job(NamedTuple):
+    size: Pass
+    sampled: bool = False
+
+    @property
+    def label(self) -> str:
+        if isinstance(self.size, int):
+            return "prefill"
+        label = f"budget {self.size.budget}" if self.size.budget else "plain"
+        return f"{label}, sampled" if self.sampled else label
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_mock_flag(parser)
     add("--budgets", type=int, nargs="+", default=GPU_BUDGETS)
+    add("--sampled-budgets", type=int, nargs="+", default=[], help="at temperature 1, top-p 0.95")
     add("--context", type=int, default=4096, help="cached tokens in a round")
     add("--prefill", type=int, default=8192, help="the prompt's length, or 0 to leave prefill out")
     add("--transformers", action="store_true", help="time its plain step too, on one GPU")
@@ -55,16 +68,20 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     length = args.max_model_len or max(context, prompt) + _ROOM
     blueprint = make_setup(argparse.Namespace(**vars(args) | {"max_model_len": length})).blueprint
     models = blueprint.drafter, blueprint.target.config.vocab_size
-    passes: list[Pass] = [TreeShape.fit(b, args.draft_topk, *models) for b in args.budgets]
-    passes += [min(GPU_PREFILL_CHUNK, prompt)] if prompt else []
+    jobs = [
+        _Job(TreeShape.fit(budget, args.draft_topk, *models), sampled)
+        for sampled, budgets in ((False, args.budgets), (True, args.sampled_budgets))
+        for budget in budgets
+    ]
+    jobs += [_Job(min(GPU_PREFILL_CHUNK, prompt))] if prompt else []
 
     bench = _Bench(with_seeded_choices(blueprint.load()), length, context, prompt)
     start = time.perf_counter()
-    bench.compile(passes)
-    note(f"{len(passes)} programs compiled side by side in {time.perf_counter() - start:.0f} s")
+    bench.compile(jobs)
+    note(f"{len(jobs)} programs compiled side by side in {time.perf_counter() - start:.0f} s")
     note(str(ceilings := timing.Ceilings.measure()))
-    for size in passes:
-        yield bench.measure(size, ceilings, verbose=args.verbose)
+    for job in jobs:
+        yield bench.measure(job, ceilings, verbose=args.verbose)
     if args.transformers:
         folder = blueprint.target_source.folder
         seconds = pretrained_baseline.decode_step_seconds(folder, context=context)
@@ -83,27 +100,27 @@ class _Bench:
         self.drafting = make(weights, self.caches)
         self.plain = make(weights.without_drafter(), self.caches._replace(drafter=()))
 
-    def compile(self, passes: list[Pass]) -> None:
-        for size in passes:
+    def compile(self, jobs: list[_Job]) -> None:
+        for size, sampled in jobs:
             sizes: Any = ([size], []) if isinstance(size, int) else ([], [size])
-            self._programs(size).prepare(1, *sizes, sampled=False)
+            self._programs(size).prepare(1, *sizes, sampled=sampled)
         self.drafting.finish_compiling()
         self.plain.finish_compiling()
 
-    def measure(self, size: Pass, ceilings: timing.Ceilings, *, verbose: bool) -> dict[str, Any]:
+    def measure(self, job: _Job, ceilings: timing.Ceilings, *, verbose: bool) -> dict[str, Any]:
+        size, label = job.size, job.label
         if isinstance(size, int):
-            label, tokens, rounds, timed, profiled = "prefill", size, None, 2, 1
+            tokens, rounds, timed, profiled = size, None, 2, 1
         else:
-            label, tokens = f"budget {size.budget}" if size.budget else "plain", size.budget + 1
-            rounds, timed, profiled = GPU_ROUNDS, _TIMED, _PROFILED
-        result = jax.device_get(self._run(size, self._rows(size, 2)))
+            tokens, rounds, timed, profiled = size.budget + 1, GPU_ROUNDS, _TIMED, _PROFILED
+        result = jax.device_get(self._run(job, self._rows(job, 2)))
         if result and not ((result.tree.actual == tokens) & (result.counts > 0)).all():
             raise RuntimeError(f"{label}: a tree was not full, or the request stopped")
 
-        rows, start = self._rows(size, timed), time.perf_counter()
-        self._run(size, rows)
+        rows, start = self._rows(job, timed), time.perf_counter()
+        self._run(job, rows)
         seconds = (time.perf_counter() - start) / timed / (rounds or 1)
-        work = partial(self._run, size, self._rows(size, profiled))
+        work = partial(self._run, job, self._rows(job, profiled))
         window = timing.profile({label: work})[label]
         kernels, calls = window.typical_call(profiled), window.calls(profiled)
         gaps = [b[0].start - a[-1].start - a[-1].duration for a, b in pairwise(calls)]
@@ -127,12 +144,13 @@ class _Bench:
     def _programs(self, size: Pass) -> Programs:
         return self.drafting if isinstance(size, int) or size.budget else self.plain
 
-    def _rows(self, size: Pass, count: int) -> list[Rows]:
+    def _rows(self, job: _Job, count: int) -> list[Rows]:
         """Copies of one request, so that every dispatch starts from the same context."""
-        programs, prefill = self._programs(size), isinstance(size, int)
+        programs, prefill = self._programs(job.size), isinstance(job.size, int)
         length, pages = self.prompt if prefill else self.context, pages_for(self.length)
         ids = np.random.default_rng(0).integers(0, _TOKEN_IDS, length).tolist()
-        request = Request(ids, SamplingParams(ignore_eos=True), pages, pages=list(range(pages)))
+        params = SamplingParams(temperature=float(job.sampled), top_p=0.95, ignore_eos=True)
+        request = Request(ids, params, pages, pages=list(range(pages)))
         row = programs.new_rows([request])
         if not prefill:
             running = {"lengths": self.context, "output_lengths": 1, "status": Status.RUNNING}
@@ -141,14 +159,15 @@ class _Bench:
         copies = [programs.insert(programs.new_rows([None]), 0, row) for _ in range(count)]
         return jax.block_until_ready(copies)
 
-    def _run(self, size: Pass, rows: list[Rows]) -> Any:
+    def _run(self, job: _Job, rows: list[Rows]) -> Any:
         """Runs a dispatch of rounds, or a whole prompt, for each of `rows`."""
+        size, sampled = job
         programs, spare, result = self._programs(size), self.caches.drafter, None
         caches = self.caches._replace(drafter=()) if programs is self.plain else self.caches
         for row in rows:
             state = DecodeState(caches, row)
             for _ in range(0, self.prompt, size) if isinstance(size, int) else [0]:
-                state, _, result = programs.run(state, size, sampled=False)
+                state, _, result = programs.run(state, size, sampled=sampled)
             caches = state.caches
         self.caches = jax.block_until_ready(caches._replace(drafter=caches.drafter or spare))
         return result
