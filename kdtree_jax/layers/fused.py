@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import accumulate
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from kdtree_jax.sharding import is_split, partition_spec
 class Fusable(nnx.Module):
     """Its projections are declared and stored apart, as the joint order depends on the shards."""
 
-    sharing_input: ClassVar[tuple[str, ...]]  # its Linear attributes; devices split the first
+    sharing_input: tuple[str, ...]  # its Linear attributes; the first is split if any is
 
     def project(self, x: Float[Array, "... inputs"]) -> list[Float[Array, "... _"]]:
         if not hasattr(self, "fused"):

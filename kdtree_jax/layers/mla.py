@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int32
 
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers.cache import Pages, View
 from kdtree_jax.layers.dense import Linear, RMSNorm, einsum
+from kdtree_jax.layers.fused import Fusable
 from kdtree_jax.layers.rope import Rope
 from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.layers.weight import declare, sharding_of
@@ -52,7 +52,7 @@ class MLAConfig:
         return Geometry.latent(self.kv_rank + self.rotary_dim, self.kv_rank, scale)
 
 
-class MLA(nnx.Module):
+class MLA(Fusable):
     """Devices split the heads. The latent is common to all heads, so each keeps all of it."""
 
     def __init__(self, hidden: int, config: MLAConfig, runtime: Runtime) -> None:
@@ -70,17 +70,19 @@ class MLA(nnx.Module):
         kv_width = config.heads * (config.plain_dim + config.value_dim)
         self.kv_b_proj = Linear(config.kv_rank, kv_width, dtype, by_heads)
         self.o_proj = Linear(config.heads * config.value_dim, hidden, dtype, (None, "heads"))
+        self.sharing_input = "q_a_proj" if config.q_rank else "q_proj", "kv_a_proj_with_mqa"
 
     def __call__(
         self, x: Float[Array, "B Q hidden"], pages: Pages, view: View
     ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"]]:
         """Returns this shard's part of the output, and the tokens' cache rows."""
         config = self.config
-        q_plain, q_rotary, latent, key = self.queries_and_latents(x, view.positions)
+        q, q_rotary, latent, key = self.queries_and_latents(x, view.positions)
         rows = jnp.concatenate([latent, key], -1)
         key_up, value_up = self.up_projections()
+        absorbed = einsum("bqhd,hdc->bqhc", q[..., : key_up.shape[1]], key_up)
         mixed = verify_attention(
-            jnp.concatenate([einsum("bqhd,hdc->bqhc", q_plain, key_up), q_rotary], -1),
+            jnp.concatenate([absorbed, q_rotary], -1),
             rows,
             pages,
             view.page_table,
@@ -96,33 +98,37 @@ class MLA(nnx.Module):
     def queries_and_latents(
         self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"]
     ) -> tuple[
-        Float[Array, "B Q heads plain"],
+        Float[Array, "B Q heads plain+rotary"],
         Float[Array, "B Q heads rotary"],
         Float[Array, "B Q kv_rank"],
         Float[Array, "B Q rotary"],
     ]:
+        """The queries before RoPE, their last part after it, the latent and the rotary key."""
         config = self.config
-        if config.q_rank is None:
-            q = self.q_proj(x)
-        else:
-            q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
+        q, latent_and_key = self.project(x)
+        if config.q_rank is not None:
+            q = self.q_b_proj(self.q_a_layernorm(q))
         q = q.reshape(*x.shape[:2], -1, config.plain_dim + config.rotary_dim)
-        plain, rotary = jnp.split(q, [config.plain_dim], -1)
-        latent, key = jnp.split(self.kv_a_proj_with_mqa(x), [config.kv_rank], -1)
+        rotary = config.rope.rotate(q[..., config.plain_dim :], positions)
+        latent, key = jnp.split(latent_and_key, [config.kv_rank], -1)
         key = config.rope.rotate(key[:, :, None], positions)[:, :, 0]
-        return plain, config.rope.rotate(rotary, positions), self.kv_a_layernorm(latent), key
+        return q, rotary, self.kv_a_layernorm(latent), key
 
     def up_projections(
         self,
-    ) -> tuple[Float[Array, "heads plain kv_rank"], Float[Array, "heads value kv_rank"]]:
+    ) -> tuple[Float[Array, "heads _ kv_rank"], Float[Array, "heads value kv_rank"]]:
         if hasattr(self, "kv_b_proj"):
             return _split_up(self.kv_b_proj.weight[...], self.config)
         return self.key_up[...], self.value_up[...]
 
     def rearrange(self, mesh: Mesh) -> None:
-        """Splits `kv_b_proj`, which XLA would otherwise copy apart in every pass."""
+        """Splits `kv_b_proj`, which XLA would otherwise copy apart in every pass.
+
+        The keys' half gets rows of zeros for the queries' rotary part, which saves a copy too.
+        """
+        super().rearrange(mesh)
         joint = self.kv_b_proj.weight
-        split = jax.jit(_split_up, static_argnums=1, out_shardings=sharding_of(joint, mesh))
+        split = jax.jit(_split_and_pad, static_argnums=1, out_shardings=sharding_of(joint, mesh))
         self.key_up, self.value_up = (
             declare(part.shape, part.dtype, ("heads", None, None)).replace(part)
             for part in split(joint[...], self.config)
@@ -135,3 +141,10 @@ def _split_up(
 ) -> tuple[Float[Array, "heads plain kv_rank"], Float[Array, "heads value kv_rank"]]:
     by_head = joint.reshape(-1, config.plain_dim + config.value_dim, config.kv_rank)
     return by_head[:, : config.plain_dim], by_head[:, config.plain_dim :]
+
+
+def _split_and_pad(
+    joint: Float[Array, "heads*(plain+value) kv_rank"], config: MLAConfig
+) -> tuple[Float[Array, "heads plain+rotary kv_rank"], Float[Array, "heads value kv_rank"]]:
+    key_up, value_up = _split_up(joint, config)
+    return jnp.pad(key_up, ((0, 0), (0, config.rotary_dim), (0, 0))), value_up

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers import int4
-from kdtree_jax.layers.dense import einsum
+from kdtree_jax.layers.dense import matmul
 from kdtree_jax.layers.experts import Experts
 from kdtree_jax.layers.fused import FeedForward
 from kdtree_jax.layers.runtime import Runtime
@@ -60,7 +61,7 @@ class MoEConfig:
 
 
 class Router(nnx.Module):
-    """All float32, in any model dtype: rounding here changes which experts run."""
+    """It computes in float32, in any model dtype: rounding here changes which experts run."""
 
     def __init__(self, hidden: int, config: MoEConfig, runtime: Runtime) -> None:
         self.config, self.runtime = config, runtime
@@ -72,7 +73,8 @@ class Router(nnx.Module):
     ) -> tuple[Int32[Array, "T k"], Float32[Array, "T k"]]:
         """The chosen experts and their weights. The bias steers the choice alone."""
         config = self.config
-        scores = jax.nn.sigmoid(einsum("th,eh->te", x.astype(jnp.float32), self.weight[...]))
+        weight = self.weight[...]
+        scores = jax.nn.sigmoid(matmul(x.astype(weight.dtype), weight, jnp.float32))
         biased = scores + self.e_score_correction_bias[...]
         if config.groups > 1:
             groups = biased.reshape(len(x), config.groups, -1)
@@ -88,6 +90,19 @@ class Router(nnx.Module):
             scaling=config.scaling,
             backend=self.runtime.kernel_backend,
         )
+
+    def rearrange(self, mesh: Mesh) -> None:
+        """Narrows a weight that bfloat16 holds exactly, as Moonshot's is, for the tensor cores.
+
+        Nothing is rounded: float32 holds a product of two bfloat16 values.
+        """
+        if self.runtime.dtype == "bfloat16" and _fits_bfloat16(self.weight[...]):
+            self.weight = self.weight.replace(self.weight[...].astype(jnp.bfloat16))
+
+
+@jax.jit
+def _fits_bfloat16(weight: Float32[Array, "experts hidden"]) -> Bool[Array, ""]:
+    return (lax.bitcast_convert_type(weight, jnp.uint32) << 16 == 0).all()
 
 
 class MoE(nnx.Module):

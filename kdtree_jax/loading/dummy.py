@@ -46,4 +46,6 @@ def _random(
             "int4_scales": ((shape[-1] * int4.GROUP) ** -0.5 / _INT4_DEVIATION, 1e-4),
         }[role]
         values = jax.random.uniform(key, shape, jnp.float32, centre - spread, centre + spread)
+        if role == "matrix":  # published checkpoints hold bfloat16, the router's too
+            values = lax.reduce_precision(values, exponent_bits=8, mantissa_bits=7)
     return lax.with_sharding_constraint(values.astype(dtype), sharding)

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers import int4
 from kdtree_jax.layers.cache import Cache, CacheLayout, Pages, View
-from kdtree_jax.layers.dense import RMSNorm, SwiGLU
+from kdtree_jax.layers.dense import RMSNorm
+from kdtree_jax.layers.fused import FeedForward
 from kdtree_jax.layers.mla import MLA, MLAConfig
 from kdtree_jax.layers.moe import MoE, MoEConfig
 from kdtree_jax.layers.runtime import Runtime
@@ -86,7 +87,9 @@ class KimiLayer(nnx.Module):
         self.self_attn = MLA(hidden, config.attention, runtime)
         self.post_attention_layernorm = RMSNorm(hidden, config.norm_eps, dtype)
         self.mlp = (
-            SwiGLU(hidden, config.dense_width, dtype) if dense else MoE(hidden, config.moe, runtime)
+            FeedForward(hidden, config.dense_width, dtype)
+            if dense
+            else MoE(hidden, config.moe, runtime)
         )
 
     @jax.jit  # so that equal layers are traced and lowered once

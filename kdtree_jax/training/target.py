@@ -97,8 +97,8 @@ def forward(model: Kimi, tokens: Int32[Array, "B T"]) -> tuple[Float32[Array, "B
 def _expanded_attention(mla: MLA, x: Float[Array, "B T hidden"]) -> Float[Array, "B T hidden"]:
     """MLA with its heads written out, which is cheaper than the absorbed form without a cache."""
     config, positions = mla.config, jnp.arange(x.shape[1], dtype=jnp.int32)[None]
-    q_plain, q_rotary, latent, rotary = mla.queries_and_latents(x, positions)
-    q = jnp.concatenate([q_plain, q_rotary], -1)
+    q, q_rotary, latent, rotary = mla.queries_and_latents(x, positions)
+    q = jnp.concatenate([q[..., : config.plain_dim], q_rotary], -1)
     plain, values = (einsum("btc,hdc->bthd", latent, up) for up in mla.up_projections())
     keys = jnp.concatenate([plain, jnp.repeat(rotary[:, :, None], config.heads, 2)], -1)
     width = max(q.shape[-1], config.value_dim)
