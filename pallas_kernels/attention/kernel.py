@@ -26,7 +26,8 @@ MAX_SPAN, MAX_VALUE_DIM = 576, 512  # these fill both warpgroups' registers
 _MIXER_COLUMNS, _PRODUCT_COLUMNS = 448, 256
 _MAX_STAGES = 3
 # Some columns of a stage are contiguous, as a copy needs, only within a band of eight rows.
-_BANDS = [slice(row, row + 8) for row in range(0, ROWS, 8)]
+BAND = 8
+_BANDS = [slice(row, row + BAND) for row in range(0, ROWS, BAND)]
 
 _PER_ROW = MATRIX.reduce(1)
 PerRow = Float32[Array, "64"]
@@ -34,11 +35,12 @@ PerRow = Float32[Array, "64"]
 
 class _Refs(NamedTuple):
     q: Any  # [B, kv_heads, rows, key_dim]
-    new_rows: Any  # [B, Q, W]
+    new_rows: Any  # [B, Q, W], in whole tiles or in whole bands of a single one
     cache: Any  # [pages, 64, W]
     page_table: Any  # [B, P]
     lengths: Any  # [B]
     visibility: Any  # [B, rows, Q]
+    reach: Any  # [B, row tiles]: how many tiles of new rows each sees, if there are several
     depths: Any  # [B, rows], under a window
     out: Any  # [splits, B, kv_heads, rows, value_dim]
     log2_sums: Any  # [splits, B, kv_heads, rows]
@@ -92,7 +94,10 @@ class _Block:
         self.stage_holds_rows = self.keys == ROWS
         self.request, self.kv_head = lax.axis_index("request"), lax.axis_index("kv_head")
         self.split = lax.axis_index("split")
-        self.rows = pl.ds(lax.axis_index("row_tile") * ROWS, ROWS)
+        # Later rows tend to see more, and the longest blocks should start first.
+        row_tile = refs.q.shape[2] // ROWS - 1 - lax.axis_index("row_tile")
+        self.rows = pl.ds(row_tile * ROWS, ROWS)
+        self.new_keys = min(refs.new_rows.shape[1], self.keys)  # in each tile of new rows
 
         capacity = refs.page_table.shape[1] * PAGE_SIZE
         self.length = jnp.clip(refs.lengths[self.request], 0, capacity)
@@ -100,7 +105,8 @@ class _Block:
         begin: Array | int = 0
         if geometry.window is not None:
             begin = lax.div(jnp.maximum(self.length - geometry.window + 1, 0), self.keys)
-        end = self.cached_tiles + refs.new_rows.shape[1] // self.keys
+        several = refs.new_rows.shape[1] > self.keys
+        end = self.cached_tiles + (refs.reach[self.request, row_tile] if several else 1)
         splits = refs.out.shape[0]
         tiles_a_split = lax.div(end - begin + (splits - 1), splits)
         self.first_tile = begin + self.split * tiles_a_split
@@ -194,8 +200,9 @@ class _Block:
     ) -> Sums:
         refs, slot, start = self.refs, lax.rem(step, self.stages), self.geometry.value_start
         live = self.length - (self.first_tile + step) * self.keys
+        live = jnp.where(live > 0, live, self.new_keys)
         first, stop = start + columns[0].start, start + columns[-1].stop
-        pl.when((live > 0) & (live < self.keys))(lambda: self._clear(slot, first, stop, live))
+        pl.when(live < self.keys)(lambda: self._clear(slot, first, stop, live))
         values = [refs.tiles.at[slot, :, pl.ds(start + c.start, len(c))] for c in columns]
         wait()
         return self.products.add(sums, refs.weights, values)
@@ -222,7 +229,8 @@ class _Block:
         span = pl.ds(self.kv_head * self.geometry.span, self.geometry.span)
 
         def copy(source: Any) -> None:
-            plgpu.copy_gmem_to_smem(source, refs.tiles.at[slot], refs.tile_ready.at[slot])
+            stage = refs.tiles.at[slot, pl.ds(0, source.shape[0])]
+            plgpu.copy_gmem_to_smem(source, stage, refs.tile_ready.at[slot])
 
         @pl.when((step < self.steps) & (tile < self.cached_tiles))
         def _cached() -> None:
@@ -231,7 +239,7 @@ class _Block:
 
         @pl.when((step < self.steps) & (tile >= self.cached_tiles))
         def _new_rows() -> None:
-            rows = pl.ds((tile - self.cached_tiles) * keys, keys)
+            rows = pl.ds((tile - self.cached_tiles) * keys, self.new_keys)
             copy(refs.new_rows.at[self.request, rows, span])
 
     def _cached_mask(self, tile: Array) -> Bool[Array, "64 keys"]:

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Bool, Float, Int8, Int32
 
 from pallas_kernels.attention import kernel
 from pallas_kernels.attention.geometry import Geometry
-from pallas_kernels.attention.kernel import COLUMNS
+from pallas_kernels.attention.kernel import BAND, COLUMNS
 from pallas_kernels.attention.merge import merge_splits
 from pallas_kernels.attention.products import ROWS, Mma, Products, Wgmma
 
@@ -51,6 +51,7 @@ def attend(
     q_rows = q.reshape(batch, nodes, kv_heads, group, -1).swapaxes(1, 2)
     q_rows = _pad(q_rows.reshape(batch, kv_heads, nodes * group, -1), 2, ROWS)
     visibility = _pad(jnp.repeat(visibility, group, 1).astype(jnp.int8), 1, ROWS)
+    visibility = _pad(visibility, 2, products.keys)
     row_tiles = q_rows.shape[2] // ROWS
     splits = _count_splits(batch * kv_heads * row_tiles, page_table.shape[1])
     per_row = (splits, *q_rows.shape[:-1])
@@ -70,11 +71,12 @@ def attend(
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
     )(
         q_rows,
-        _pad(new_rows, 1, products.keys),
+        _pad(new_rows, 1, products.keys if nodes > products.keys else BAND),
         cache,
         page_table,
         lengths,
-        _pad(visibility, 2, products.keys),
+        visibility,
+        _reach(visibility, products.keys) if nodes > products.keys else lengths,
         lengths if geometry.window is None else _pad(jnp.repeat(depths, group, 1), 1, ROWS),
     )
     return merge_splits(parts, log2_sums, nodes=nodes, group=group)
@@ -83,6 +85,13 @@ def attend(
 def _count_splits(blocks: int, pages: int) -> int:
     """Cuts the context into enough parts to fill the GPU, if they are worth merging."""
     return max(1, min(_MULTIPROCESSORS // blocks, pages // _MIN_PAGES_A_SPLIT, _MAX_SPLITS))
+
+
+def _reach(visibility: Int8[Array, "B rows columns"], keys: int) -> Int32[Array, "B row_tiles"]:
+    """The tiles of columns up to the last that a tile of rows sees. A causal mask halves them."""
+    batch, rows, columns = visibility.shape
+    seen = visibility.reshape(batch, rows // ROWS, ROWS, columns // keys, keys).any((2, 4))
+    return (seen * jnp.arange(1, columns // keys + 1)).max(-1)
 
 
 def _pad(array: Array, axis: int, multiple: int) -> Array:

@@ -73,6 +73,14 @@ def test_an_empty_row_and_masked_splits_stay_finite(backend):
     np.testing.assert_array_equal(out[1, 0, 0], bundle["tree_kv"][1, 0, :64])
 
 
+def test_a_row_may_see_later_tiles_of_new_rows_or_none(backend):
+    bundle = bundles.read("verify_two_tiles")
+    bundle["visibility"][0, 0, -1], bundle["visibility"][0, 64:] = True, False
+    inputs = {name: array for name, array in bundle.items() if name != "out"}
+    expected = ref_attention.verify_attention(**inputs, value_dim=128)
+    assert bundles.relative_error(run(bundle, backend), expected) < BF16_TOLERANCE
+
+
 def test_page_table_entries_past_the_length_are_ignored(backend):
     bundle = bundles.read("verify_plain")
     bundle["page_table"][bundle["page_table"] == 0] = 2**30
