@@ -34,6 +34,7 @@ class Tiles(NamedTuple):
     chunks: int  # read in one loop step
     splitting_warps: int  # 4 if the warps split the columns, 1 if they split the rows
     passes: int  # over new rows, in one block
+    fewer_slots: tuple[int, ...] = ()  # rising; for an expert whose tokens fit in them
 
     @property
     def arranged(self) -> bool:
@@ -74,14 +75,12 @@ def expert_kernel(routing: Routing, tiles: Tiles, *arguments: Any) -> None:
     refs = Refs(*arguments)
     span, owner = lax.axis_index("span"), lax.axis_index("owner")
     expert, count = list_members(routing, span, owner, refs.expert_ids, refs.members, refs.counters)
-    block = _Block(routing, tiles, refs, expert, count)
-    slots = SLOTS * tiles.slots
-
-    @pl.loop(0, lax.div(count + (slots - 1), slots) * tiles.passes)
-    def _tile(step: Array) -> None:
-        first_slot = lax.div(step, tiles.passes) * slots
-        row = block.first_row(lax.axis_index("rows") * tiles.passes + lax.rem(step, tiles.passes))
-        block.store(first_slot, row, block.join_warps(block.multiply(first_slot, row)))
+    too_few = 0
+    for slots in tiles.fewer_slots:
+        block = _Block(routing, tiles._replace(slots=slots), refs, expert, count)
+        pl.when((count > too_few) & (count <= SLOTS * slots))(block.run)
+        too_few = SLOTS * slots
+    pl.when(count > too_few)(_Block(routing, tiles, refs, expert, count).run)
 
 
 class _Block:
@@ -95,6 +94,15 @@ class _Block:
         self.quad, self.in_quad = (self.thread >> 2) & 7, self.thread & 3
         # This warp's share of the columns. It is 0 in all warps if they split the rows.
         self.share = (self.thread >> 5) & (tiles.splitting_warps - 1)
+
+    def run(self) -> None:
+        slots, passes = SLOTS * self.tiles.slots, self.tiles.passes
+
+        @pl.loop(0, lax.div(self.count + (slots - 1), slots) * passes)
+        def _tile(step: Array) -> None:
+            first_slot = lax.div(step, passes) * slots
+            row = self.first_row(lax.axis_index("rows") * passes + lax.rem(step, passes))
+            self.store(first_slot, row, self.join_warps(self.multiply(first_slot, row)))
 
     def first_row(self, row_block: Array) -> Word:
         """Each thread has consecutive rows, so that it can store them together."""

@@ -31,14 +31,23 @@ def choose_tiles(routing: Routing, hidden: int, width: int) -> tuple[Tiles, Tile
     down_chunks = math.gcd(width // CHUNK, 2)
     if members > 0.75 * SLOTS:
         # Bound by arithmetic: the warps share the tokens, and long blocks pay for the scan.
-        slots, rows = min(2 * math.ceil(members / SLOTS / 2), 6), 4 if hidden % 256 == 0 else 2
-        down = Tiles(rows, min(slots, 4), down_chunks, 1, math.gcd(hidden // 64 // rows, 7))
-        return Tiles(4, slots, 1, 1, 1), down
+        passes = math.gcd(hidden // 128, 14)
+        gated, down = Tiles(4, 7, 1, 1, 1), Tiles(2, 8, down_chunks, 1, passes)
+        return _fit_slots(gated, members), _fit_slots(down, members)
     # Bound by memory: many small blocks, each with many reads in flight.
     warps = WARPS if hidden % (WARPS * CHUNK) == 0 else 1
-    chunks = math.gcd(hidden // (warps * CHUNK), 7 if routing.tokens == 1 else 2)
+    chunks = math.gcd(hidden // (warps * CHUNK), 14 if routing.tokens == 1 else 2)
+    if routing.tokens == 1:
+        return Tiles(2, 1, chunks, warps, 1), Tiles(1, 1, down_chunks, 1, 1)
     passes = math.gcd(hidden // 128, 2 if routing.tokens <= 16 else 4)
     return Tiles(2, 1, chunks, warps, 1), Tiles(2, 1, down_chunks, 1, passes)
+
+
+def _fit_slots(largest: Tiles, members: float) -> Tiles:
+    """Most experts have about the average of tokens. The others get a body with more slots."""
+    usual = math.ceil(members / SLOTS)
+    slots = min(usual + 2, largest.slots)  # which fill a thread's registers
+    return largest._replace(slots=slots, fewer_slots=(max(usual, 2),) if usual < slots else ())
 
 
 @jax.jit

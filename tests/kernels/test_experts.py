@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.experts import Packed, members, routed_experts, xla
+from ref import experts as ref_experts
 from ref import fixtures
 from tests.support import bundles
 
@@ -44,6 +45,24 @@ def test_bundle_in_float32_and_in_batches(name, monkeypatch):
 def test_tokens_in_several_spans(lanes_backend, monkeypatch):
     monkeypatch.setattr(members, "_MAX_SPAN_TOKENS", 16)
     bundle = fixtures.experts_bundle(np.random.RandomState(0), 21, 2, 3, 128, 128)
+    assert_close(routed_experts(*arguments(bundle), backend=lanes_backend), bundle)
+
+
+@pytest.mark.parametrize("exponent", [-60, 20])
+def test_scales_far_from_one(exponent, lanes_backend):
+    bundle = bundles.read("experts_few")
+    *others, down = arguments(bundle)
+    down = down._replace(scales=down.scales * 2.0**exponent)
+    assert_close(routed_experts(*others, down, backend=lanes_backend) / 2.0**exponent, bundle)
+
+
+def test_experts_with_few_and_with_many_tokens(lanes_backend):
+    """One expert's tokens fit the usual slots, one's need more, and one's take two passes."""
+    bundle = fixtures.experts_bundle(np.random.RandomState(0), 60, 1, 7, 128, 128)
+    bundle["expert_ids"] = np.repeat(np.int32([1, 2, 3]), [5, 20, 35])[:, None]
+    inputs = (bundle[name] for name in ("x", "expert_ids", "routing_weights"))
+    stacked = {name: array for name, array in bundle.items() if "_proj." in name}
+    bundle["out"] = ref_experts.routed_experts(*inputs, stacked)
     assert_close(routed_experts(*arguments(bundle), backend=lanes_backend), bundle)
 
 
