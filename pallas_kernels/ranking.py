@@ -12,8 +12,9 @@ def keys_of(values: Float32[Array, "*shape"]) -> Int32[Array, "*shape"]:
     return _flip_negatives(lax.bitcast_convert_type(values, jnp.int32))
 
 
-def values_of(keys: Int32[Array, "*shape"]) -> Float32[Array, "*shape"]:
-    return lax.bitcast_convert_type(_flip_negatives(keys), jnp.float32)
+def bits_of(keys: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
+    """The float32 values behind `keys`. A kernel cannot reinterpret a scalar, so XLA does."""
+    return _flip_negatives(keys)
 
 
 def first(condition: Bool[Array, "N"], indices: Int32[Array, "N"]) -> Int32[Array, ""]:

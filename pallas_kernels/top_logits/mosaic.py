@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.layouts import LANES, one_warp
-from pallas_kernels.ranking import SPENT, first, keys_of, values_of
+from pallas_kernels.ranking import SPENT, bits_of, first, keys_of
 
 _LOWEST = np.finfo(np.float32).min
 
@@ -36,7 +36,7 @@ def top_logits(
     sums = jnp.exp(leaves - shifts[..., None]).sum(-1)
 
     per_rank = jax.ShapeDtypeStruct((rows, topk), jnp.int32)
-    top_keys, top_columns, log_totals = plgpu.kernel(
+    top_bits, top_columns, log_totals = plgpu.kernel(
         _tournament_kernel,
         out_type=(per_rank, per_rank, jax.ShapeDtypeStruct((rows,), jnp.float32)),
         grid=(rows,),
@@ -44,11 +44,11 @@ def top_logits(
         kernel_name="top_logits",
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
     )(leaves, bests, sums)
-    return values_of(top_keys), top_columns, log_totals
+    return lax.bitcast_convert_type(top_bits, jnp.float32), top_columns, log_totals
 
 
 def _tournament_kernel(leaves: Any, bests: Any, sums: Any, *outputs: Any) -> None:
-    top_keys, top_columns, log_totals = outputs
+    top_bits, top_columns, log_totals = outputs
     row, (_, count, leaf) = lax.axis_index("row"), leaves.shape
     across, within = one_warp(), one_warp(min(4, leaf // LANES))
     leaf_ids = plgpu.broadcasted_iota(jnp.int32, (count,), 0, layout=across)
@@ -64,7 +64,7 @@ def _tournament_kernel(leaves: Any, bests: Any, sums: Any, *outputs: Any) -> Non
         left = keys < jnp.where(offsets > offset, best + 1, best)
         runner_up = jnp.max(jnp.where(left, keys, SPENT))
         column = winner * leaf + offset
-        top_keys[row, rank], top_columns[row, rank] = best, column
+        top_bits[row, rank], top_columns[row, rank] = bits_of(best), column
         return jnp.where(leaf_ids == winner, runner_up, heads), best, column
 
     leaf_bests, leaf_sums = (
@@ -76,4 +76,4 @@ def _tournament_kernel(leaves: Any, bests: Any, sums: Any, *outputs: Any) -> Non
     terms = jnp.where(leaf_sums < np.inf, leaf_sums * jnp.exp(shifts - shift), np.inf)
     log_totals[row] = shift + jnp.log(jnp.sum(terms))
     start = keys_of(leaf_bests), jnp.int32(SPENT), jnp.int32(0)
-    lax.fori_loop(0, top_keys.shape[1], take, start)
+    lax.fori_loop(0, top_bits.shape[1], take, start)

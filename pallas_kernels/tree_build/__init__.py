@@ -46,6 +46,5 @@ def build_tree(
     build = {"mosaic": mosaic.build_tree, "xla": xla.build_tree}[build_tree_backend(backend)]
     callers_float = jax.dtypes.canonicalize_dtype(jnp.float64)
     with jax.enable_x64(True):
-        tree = build(*inputs, budget=budget)
-        tree = tree._replace(logw=tree.logw.astype(callers_float))
+        tree = build(*inputs, budget=budget, logw_dtype=callers_float)
     return varying_like(tree, *inputs)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.layouts import LANES, one_warp
@@ -24,20 +25,21 @@ class _Search(NamedTuple):
     found: Int32[Array, ""]  # 0 if that node is padding
 
 
-@partial(jax.jit, static_argnames="budget")
+@partial(jax.jit, static_argnames=("budget", "logw_dtype"))
 def build_tree(
     top_log_probs: Float32[Array, "B D K"],
     top_token_ids: Int32[Array, "B D K"],
     root_token_ids: Int32[Array, "B"],
     *,
     budget: int,
+    logw_dtype: DTypeLike,
 ) -> Tree:
     batch, nodes = len(root_token_ids), budget + 1
     per_node = jax.ShapeDtypeStruct((batch, nodes), jnp.int32)
     slots = pl.cdiv(nodes, LANES) * LANES
     types = dict.fromkeys(Tree._fields, per_node) | {
         "visibility": jax.ShapeDtypeStruct((batch, nodes, slots), jnp.int32),
-        "logw": jax.ShapeDtypeStruct((batch, nodes), jnp.float64),
+        "logw": jax.ShapeDtypeStruct((batch, nodes), logw_dtype),
         "actual": jax.ShapeDtypeStruct((batch,), jnp.int32),
     }
     outputs = plgpu.kernel(
@@ -68,7 +70,7 @@ def _build_tree_kernel(log_probs: Any, token_ids: Any, root_token_ids: Any, *out
         tree.parents[request, node] = parent
         tree.next_token[request, node] = i32(PAD)
         tree.next_sibling[request, node] = i32(PAD)
-        tree.logw[request, node] = logw
+        tree.logw[request, node] = logw.astype(tree.logw.dtype)
 
     def store_visibility(node: Any, ancestors: Array, found: Array) -> None:
         tree.visibility[request, node] = jnp.where(slots == node, i32(1), ancestors * found)

@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.tree_build import frontier
@@ -13,15 +14,17 @@ from pallas_kernels.trees import PAD, Tree
 from pallas_kernels.varying import varying_like
 
 
-@partial(jax.jit, static_argnames="budget")
+@partial(jax.jit, static_argnames=("budget", "logw_dtype"))
 def build_tree(
     top_log_probs: Float32[Array, "B D K"],
     top_token_ids: Int32[Array, "B D K"],
     root_token_ids: Int32[Array, "B"],
     *,
     budget: int,
+    logw_dtype: DTypeLike,
 ) -> Tree:
-    return jax.vmap(partial(_build_one, budget))(top_log_probs, top_token_ids, root_token_ids)
+    tree = jax.vmap(partial(_build_one, budget))(top_log_probs, top_token_ids, root_token_ids)
+    return tree._replace(logw=tree.logw.astype(logw_dtype))
 
 
 def _build_one(
