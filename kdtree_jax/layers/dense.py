@@ -1,16 +1,19 @@
 """Matrix products, RMSNorm and the SwiGLU block."""
 
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32
 
 from kdtree_jax.layers.weight import declare
 from kdtree_jax.sharding import Axes
 
-_FEW_ROWS, _TILE_ROWS = 64, 8
+_FEW_ROWS, _MANY_INPUTS = 64, 4096
+_MULTIPROCESSORS, _BLOCK_OUTPUTS, _PART_INPUTS = 132, 64, 128
 
 
 def einsum(subscripts: str, x: Array, y: Array, out_dtype: DTypeLike | None = None) -> Array:
@@ -24,19 +27,42 @@ def matmul(
     weight: Float[Array, "outputs inputs"],
     out_dtype: DTypeLike | None = None,
 ) -> Float[Array, "... outputs"]:
-    rows = x.size // x.shape[-1]
-    if rows == 1 and jnp.dtype(out_dtype or x.dtype) != x.dtype:
-        # For a single row, XLA would widen the whole weight to the result's dtype first.
-        padded = lax.optimization_barrier(jnp.pad(x.reshape(1, -1), ((0, _TILE_ROWS - 1), (0, 0))))
-        product = lax.optimization_barrier(einsum("ni,oi->no", padded, weight, out_dtype))
-        return product[0].reshape(*x.shape[:-1], -1)
-    if jax.default_backend() != "cpu" or not 1 < rows <= _FEW_ROWS:
-        return einsum("...i,oi->...o", x, weight, out_dtype)
+    rows, out_dtype = x.size // x.shape[-1], jnp.dtype(out_dtype or x.dtype)
+    if rows == 1 and out_dtype != x.dtype:
+        # As a product, XLA would widen the whole weight to the result's dtype first.
+        return (x[..., None, :].astype(out_dtype) * weight.astype(out_dtype)).sum(-1)
+    if 1 < rows <= _FEW_ROWS and jax.default_backend() == "cpu":
+        return _weight_first(x, weight, out_dtype)
+    if 1 < rows <= _FEW_ROWS and (parts := _parts_that_fill_a_gpu(*weight.shape)) > 1:
+        return _in_parts(x, weight, parts).astype(out_dtype)
+    return einsum("...i,oi->...o", x, weight, out_dtype)
+
+
+def _weight_first(
+    x: Float[Array, "... inputs"], weight: Float[Array, "outputs inputs"], out_dtype: DTypeLike
+) -> Float[Array, "... outputs"]:
     # XLA's CPU kernel repacks its right operand, which for a tree's few rows takes longer than
     # the product. The barriers stop XLA from moving the weight back to that side.
     columns = lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
     product = lax.optimization_barrier(einsum("oi,in->on", weight, columns, out_dtype))
     return product.T.reshape(*x.shape[:-1], -1)
+
+
+def _parts_that_fill_a_gpu(outputs: int, inputs: int) -> int:
+    """cuBLAS gives a block 64 outputs and all the inputs, so few outputs leave most of it idle."""
+    blocks, parts = -(-outputs // _BLOCK_OUTPUTS), 1
+    while 2 * parts * blocks <= _MULTIPROCESSORS and inputs % (2 * parts * _PART_INPUTS) == 0:
+        parts *= 2
+    return parts if inputs >= _MANY_INPUTS else 1
+
+
+def _in_parts(
+    x: Float[Array, "... inputs"], weight: Float[Array, "outputs inputs"], parts: int
+) -> Float32[Array, "... outputs"]:
+    """A batch of products over parts of the inputs. XLA folds their sum into what follows."""
+    rows, columns = (array.reshape(-1, parts, x.shape[-1] // parts) for array in (x, weight))
+    products = einsum("npi,opi->pno", rows, columns, jnp.float32)
+    return reduce(jnp.add, jnp.unstack(products)).reshape(*x.shape[:-1], -1)
 
 
 class Linear(nnx.Module):

@@ -80,9 +80,9 @@ class MLA(Fusable):
         q, q_rotary, latent, key = self.queries_and_latents(x, view.positions)
         rows = jnp.concatenate([latent, key], -1)
         key_up, value_up = self.up_projections()
-        absorbed = einsum("bqhd,hdc->bqhc", q[..., : key_up.shape[1]], key_up)
+        absorbed = einsum("bqhd,hdc->hbqc", q[..., : key_up.shape[1]], key_up)
         mixed = verify_attention(
-            jnp.concatenate([absorbed, q_rotary], -1),
+            jnp.concatenate([jnp.moveaxis(absorbed, 0, 2), q_rotary], -1),
             rows,
             pages,
             view.page_table,

@@ -7,6 +7,7 @@ from jax.sharding import PartitionSpec
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers.cache import append
 from kdtree_jax.layers.dense import matmul
+from kdtree_jax.layers.moe import Router
 from kdtree_jax.layers.runtime import Runtime, per_shard
 from kdtree_jax.layers.vocabulary import greedy_tokens, top_log_probs
 from kdtree_jax.loading.locate import locate
@@ -47,8 +48,9 @@ def test_both_spellings_of_rope_settings_agree():
     assert read_target_config(Fields(new, "")) == read_target_config(Fields(toy.TARGET, ""))
 
 
-def test_the_router_stays_float32_in_a_bfloat16_model(load_on, toy_target):
-    router = load_on(1, toy_target, dtype="bfloat16").target.layers[1].mlp.gate
+@pytest.mark.parametrize("layout", [lambda weights: weights, probes.as_on_a_gpu])
+def test_the_router_stays_float32_in_a_bfloat16_model(layout, load_on, toy_target):
+    router = layout(load_on(1, toy_target, dtype="bfloat16")).target.layers[1].mlp.gate
     tensors = ref_layers.under(toy.target_tensors(), "model.layers.1.mlp.")
     bias = tensors["gate.e_score_correction_bias"]
     np.testing.assert_array_equal(router.e_score_correction_bias[...], bias, strict=True)
@@ -68,10 +70,37 @@ def test_int4_packing():
     np.testing.assert_array_equal(packing.dequantize(*packing.quantize(exact), "float32"), exact)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "value", "kept_as"),
+    [
+        ("bfloat16", 1 + 2**-7, "bfloat16"),
+        ("bfloat16", 1 + 2**-8, "float32"),
+        ("float32", 1, "float32"),
+    ],
+)
+def test_a_router_is_narrowed_only_if_that_rounds_nothing(dtype, value, kept_as):
+    router = Router(4, read_target_config(Fields(toy.TARGET, "")).moe, Runtime(dtype))
+    router.weight = router.weight.replace(jnp.ones(router.weight.shape).at[1, 2].set(value))
+    router.rearrange(make_mesh(1))
+    assert (router.weight.dtype, float(router.weight[1, 2])) == (kept_as, value)
+
+
 def test_one_rows_logits_are_not_rounded_to_bfloat16():
     x, weight = (np.random.RandomState(0).randn(*s).astype(toy.BF16) for s in ((1, 1, 64), (9, 64)))
     logits = matmul(jnp.asarray(x), jnp.asarray(weight), jnp.float32)
     np.testing.assert_allclose(logits, np.float64(x) @ np.float64(weight).T, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, toy.BF16])
+def test_a_gpus_product_in_parts_is_rounded_once(dtype, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    x, weight = (np.random.RandomState(0).randn(*s, 7168).astype(dtype) for s in ((2, 3), (384,)))
+    assert "f32[8,6,384]" in str(jax.make_jaxpr(matmul)(x, weight))
+    out, expected = matmul(jnp.asarray(x), jnp.asarray(weight)), np.float64(x) @ weight.T
+    assert out.dtype == dtype
+    np.testing.assert_allclose(
+        np.float64(out), expected, rtol=2**-8 * (dtype != np.float32), atol=2e-3
+    )
 
 
 def test_padding_is_not_embedded(weights):
