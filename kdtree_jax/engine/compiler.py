@@ -4,10 +4,13 @@ import os
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import jax
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
+
+from kdtree_jax.engine import program_files
 
 GPU_COMPILER_OPTIONS: dict[str, Any] = {
     "xla_gpu_graph_min_graph_size": 1,  # short runs of kernels between collectives are graphs too
@@ -51,15 +54,30 @@ def _start(
     out_shardings: Any,
     on_gpu: bool,
 ) -> Future[Compiled]:
-    jitted = jax.jit(
-        partial(step, *static),
-        donate_argnums=donated,
-        out_shardings=out_shardings,
-        compiler_options=compiler_options(on_gpu=on_gpu),
-    )
-    future = _threads().submit(jitted.lower(*jax.tree.unflatten(structure, leaves)).compile)
+    options, mesh = compiler_options(on_gpu=on_gpu), jax.tree.leaves(out_shardings)[0].mesh
+    request = step.__module__, step.__name__, *static, leaves, structure, donated, out_shardings
+    # A CPU has no Mosaic kernels to lower, so JAX's own cache serves it.
+    path = program_files.path_for((*request, options), mesh) if on_gpu else None
+    if path is not None and (contents := program_files.read(path)) is not None:
+        future = _threads().submit(program_files.load, contents, mesh)
+    else:
+        jitted = jax.jit(
+            partial(step, *static),
+            donate_argnums=donated,
+            out_shardings=out_shardings,
+            compiler_options=options,
+        )
+        lowered = jitted.lower(*jax.tree.unflatten(structure, leaves))
+        future = _threads().submit(_compile, lowered, path)
     future.add_done_callback(_forget_a_failure)
     return future
+
+
+def _compile(lowered: Lowered, path: Path | None) -> Compiled:
+    program = lowered.compile()
+    if path is not None:
+        program_files.write(path, program)
+    return program
 
 
 def _forget_a_failure(future: Future[Compiled]) -> None:

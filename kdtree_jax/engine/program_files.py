@@ -1,0 +1,99 @@
+"""Keeps compiled programs on disk, under a name that is known before anything is traced.
+
+JAX's own cache is keyed by the lowered program, and lowering a round's Mosaic kernels takes over
+ten seconds. These files lie in that cache's folder, and are trusted as it is.
+"""
+
+import hashlib
+import os
+import pickle
+import tempfile
+import warnings
+import zlib
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+from jax.sharding import Mesh
+from jax.stages import Compiled
+from jax.tree_util import PyTreeDef
+
+import pallas_kernels
+
+_LIBRARIES = "jax", "jaxlib", "flax", "numpy"
+_KNOWN_CODE = {"kdtree_jax", "pallas_kernels", "builtins", *_LIBRARIES}
+_SETTINGS = "jax_enable_x64", "jax_default_matmul_precision", "jax_disable_most_optimizations"
+
+
+def _source_digest() -> str:
+    packages = Path(__file__).parents[1], Path(pallas_kernels.__file__).parent
+    files = (file for package in packages for file in sorted(package.rglob("*.py")))
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
+
+
+_SOURCE = _source_digest()  # now, since the files may be edited while this process runs
+
+
+def path_for(request: tuple[Any, ...], mesh: Mesh) -> Path | None:
+    """`request`'s repr must hold all that the caller knows about the program.
+
+    None if there is no local cache, or if a model has classes whose source is not in the name.
+    """
+    folder = jax.config.jax_compilation_cache_dir
+    if not folder or "://" in folder or not jax.config.jax_enable_compilation_cache:
+        return None
+    trees = (part for part in request if isinstance(part, PyTreeDef))
+    if any(package not in _KNOWN_CODE for tree in trees for package in _packages(tree)):
+        return None
+    devices = list(mesh.devices.flat)
+    surroundings = (
+        _SOURCE,
+        [version(library) for library in _LIBRARIES],
+        [jax.config.values[setting] for setting in _SETTINGS],
+        os.environ.get("XLA_FLAGS"),
+        devices[0].client.platform_version,
+        [(device.id, device.process_index, device.device_kind) for device in devices],
+        jax.process_index(),
+    )
+    return (
+        Path(folder)
+        / "programs"
+        / hashlib.sha256(repr((request, surroundings)).encode()).hexdigest()
+    )
+
+
+def read(path: Path) -> bytes | None:
+    try:
+        return zlib.decompress(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, zlib.error) as error:
+        warnings.warn(f"{path} is unreadable ({error}), so it is compiled again", stacklevel=1)
+        return None
+
+
+def load(contents: bytes, mesh: Mesh) -> Compiled:
+    devices = list(mesh.devices.flat)
+    parts = pickle.loads(contents)
+    return serialize_executable.deserialize_and_load(*parts, devices[0].client, devices)
+
+
+def write(path: Path, program: Compiled) -> None:
+    try:
+        contents = zlib.compress(pickle.dumps(serialize_executable.serialize(program)), level=1)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            (Path(folder) / path.name).write_bytes(contents)
+            (Path(folder) / path.name).replace(path)
+    except (OSError, NotImplementedError) as error:  # the latter if JAX hoists constants
+        warnings.warn(f"a compiled program is not kept ({error})", stacklevel=1)
+
+
+def _packages(tree: PyTreeDef) -> Iterator[str]:
+    if (node := tree.node_data()) is not None:
+        yield node[0].__module__.partition(".")[0]
+    for child in tree.children():
+        yield from _packages(child)

@@ -1,0 +1,89 @@
+"""Only a GPU keeps program files, but nothing in them needs one."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from kdtree_jax import SamplingParams
+from kdtree_jax.benchmarks.round_inputs import with_stand_ins
+from kdtree_jax.decode.state import DecodeState
+from kdtree_jax.decode.weights import Weights
+from kdtree_jax.engine import compiler, program_files, programs
+from kdtree_jax.engine.request import Request
+from kdtree_jax.layers.moe import Router
+from tests.support import commands
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(Weights, "on_gpu", True)
+    monkeypatch.setattr(compiler, "_start", compiler._start.__wrapped__)  # as in a new process
+    name = program_files.path_for
+    monkeypatch.setattr(program_files, "path_for", lambda *request: tmp_path / name(*request).name)
+    # A CPU cannot save a program again that came from JAX's own cache.
+    setting = "jax_persistent_cache_min_compile_time_secs"
+    before = jax.config.values[setting]
+    jax.config.update(setting, 1e9)
+    yield tmp_path
+    jax.config.update(setting, before)
+
+
+def prefilled(weights):
+    caches = weights.allocate_caches(1)
+    steps = programs.Programs(weights, caches, 64, rounds=1, with_trees=False)
+    rows = steps.new_rows([Request([5, 6, 7], SamplingParams(), 1, pages=[0])])
+    state = steps.run(DecodeState(caches, rows), 8, sampled=False)[0]
+    assert caches.target[0].is_deleted()
+    return state.rows.tokens.tolist(), np.asarray(state.caches.target[-1]).tolist()
+
+
+def test_a_kept_program_is_not_traced_and_a_damaged_one_is_replaced(
+    load_on, toy_target, folder, monkeypatch
+):
+    weights = load_on(2, toy_target)
+    expected = prefilled(weights)
+    for file in folder.iterdir():
+        file.write_bytes(file.read_bytes()[:-1])
+    with pytest.warns(UserWarning, match="unreadable"):
+        assert prefilled(weights) == expected
+    monkeypatch.delattr(programs, "prefill_chunk")
+    assert prefilled(weights) == expected
+
+
+def name_of(weights):
+    return program_files.path_for((jax.tree.structure(weights),), weights.mesh)
+
+
+def test_whatever_shapes_a_program_is_in_its_name(weights, monkeypatch):
+    names = [name_of(weights), name_of(weights.without_drafter())]
+    other = with_stand_ins(weights, {})
+    attention = other.target.layers[1].self_attn
+    rope = replace(attention.config.rope, amplitude=1.0000001)
+    attention.config = replace(attention.config, rope=rope)
+    names.append(name_of(other))
+    with jax.default_matmul_precision("highest"):
+        names.append(name_of(weights))
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops")
+    names.append(name_of(weights))
+    monkeypatch.setattr(program_files, "_SOURCE", "edited")
+    names.append(name_of(weights))
+    assert len(set(names) - {None}) == 6
+
+
+def test_another_process_finds_the_same_name(weights, toy_target, toy_drafter):
+    script = """
+import sys, jax, kdtree_jax
+from kdtree_jax.engine.program_files import path_for
+weights = kdtree_jax.load(*sys.argv[1:], tensor_parallel_size=1, dtype="float32")
+print(path_for((jax.tree.structure(weights),), weights.mesh))
+"""
+    assert str(name_of(weights)) in commands.python("-c", script, toy_target, toy_drafter).stdout
+
+
+def test_a_users_own_module_is_never_kept(weights):
+    class Theirs(Router):
+        pass
+
+    assert name_of(with_stand_ins(weights, {Router: Theirs})) is None
