@@ -2,16 +2,15 @@
 
 import json
 
-import numpy as np
 import pytest
 
 from kdtree_jax import LLM, SamplingParams, bench, load_tokenizer
 from kdtree_jax.benchmarks.decode import held_out_prompts, repeated_share
-from tests.support import commands, probes
+from tests.support import commands, ties
 
 PARAMS = SamplingParams(max_tokens=96, ignore_eos=True)
-# bfloat16 keeps 8 bits, so each of the demo's 24 residual sums rounds by up to 0.4%, and a
-# rounded router input can swap an expert. Its top logits are of size 10 to 20.
+# bfloat16 keeps 8 bits, so each of the demo's 24 residual sums rounds by up to 0.4%. Its top
+# logits are of size 10 to 20. Swapping one expert can move them by 6, so that is checked apart.
 BF16_MARGIN = 0.5
 
 
@@ -44,15 +43,18 @@ def test_bfloat16_on_the_mosaic_kernels_stays_within_rounding(budget, load_on):
     assert set(backends) >= {"build_tree", "verify_attention", "accept_tree"}
     assert set(backends.values()) == {"mosaic"}
 
-    exact, shortfalls = load_on(1, "demo"), []
+    exact, shortfalls, tipped = load_on(1, "demo"), [], []
     for prompt, completion in zip(prompts, completions, strict=True):
         ids = prompt + completion.token_ids
-        logits = probes.target_logits(exact, ids + [0] * (256 - len(ids)))
-        logits = logits[len(prompt) - 1 : len(ids) - 1]
-        shortfalls += [
-            row.max() - row[i] for row, i in zip(logits, completion.token_ids, strict=True)
-        ]
+        padded = ids + [0] * (256 - len(ids))
+        each = ties.shortfalls(exact, padded)
+        for position in range(len(prompt) - 1, len(ids) - 1):
+            if each[position] > BF16_MARGIN:
+                tipped.append(float(each[position]))
+                each[position] = ties.least_shortfall(exact, padded, position)
+            shortfalls.append(each[position])
     print(
-        f"\nlargest shortfall {max(shortfalls):.3f}; exact {np.mean(np.equal(shortfalls, 0)):.3f}"
+        f"\nlargest of {len(shortfalls)} shortfalls {max(shortfalls):.3f}; before tipping {tipped}"
     )
     assert max(shortfalls) <= BF16_MARGIN
+    assert len(tipped) <= len(shortfalls) / 200
