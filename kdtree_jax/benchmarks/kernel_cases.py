@@ -161,10 +161,11 @@ def _build(batch: int, budget: int) -> Case:
 
 
 def _accept(batch: int) -> Case:
-    """The target always picks a node's first child, so the walks are as long as they get."""
-    inputs = []
-    for seed in range(8):
-        tree = build_tree(*jax.device_put(_candidates(seed, batch, 31)), budget=31)
-        ids, children = jax.device_get((tree.node_token_ids, tree.next_token))
-        inputs.append((tree, jnp.asarray(np.take_along_axis(ids, children, 1))))
+    """The target always picks a node's first child, so the walks are as long as they get.
+
+    There is one input, because XLA launches more kernels for a longer walk.
+    """
+    tree = build_tree(*jax.device_put(_candidates(0, batch, 31)), budget=31)
+    ids, children = jax.device_get((tree.node_token_ids, tree.next_token))
+    inputs: list[Inputs] = [(tree, jnp.asarray(np.take_along_axis(ids, children, 1)))]
     return Case(f"accept: batch {batch}, budget 31", inputs, _both(accept_tree))
