@@ -77,8 +77,10 @@ def read(path: Path) -> bytes | None:
 
 def load(contents: bytes, mesh: Mesh) -> Compiled:
     devices = list(mesh.devices.flat)
-    parts = pickle.loads(contents)
-    return serialize_executable.deserialize_and_load(*parts, devices[0].client, devices)
+    program, inputs, outputs = pickle.loads(contents)
+    return serialize_executable.deserialize_and_load(
+        program, inputs, outputs, devices[0].client, devices
+    )
 
 
 def write(path: Path, program: Compiled) -> None:

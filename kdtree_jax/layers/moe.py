@@ -97,7 +97,7 @@ class Router(nnx.Module):
         Nothing is rounded: float32 holds a product of two bfloat16 values.
         """
         if self.runtime.dtype == "bfloat16" and _fits_bfloat16(self.weight[...]):
-            self.weight = self.weight.replace(self.weight[...].astype(jnp.bfloat16))
+            self.weight.set_value(self.weight[...].astype(jnp.bfloat16))
 
 
 @jax.jit

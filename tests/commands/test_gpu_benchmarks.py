@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kdtree_jax import bench
-from kdtree_jax.benchmarks import kernel_baselines, round_inputs, round_stages
+from kdtree_jax.benchmarks import kernel_baselines, round_driver, round_inputs, round_stages, timing
 from kdtree_jax.benchmarks.timing import Kernel, Window
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.errors import UserError
@@ -22,6 +22,31 @@ from tests.support import bundles
 def test_profiling_needs_a_gpu(arguments):
     with pytest.raises(UserError, match="JAX found none"):
         bench.main(arguments)
+
+
+def test_a_round_is_timed_and_plotted(toy_target, toy_drafter, tmp_path, monkeypatch, capsys):
+    """The profile and the card's ceilings are made up."""
+
+    def profile(work):
+        [(job, run)] = work.items()
+        run()
+        return {
+            job: Window([Kernel("build_tree", 0, 1000), Kernel("experts_down", 1, 2000)] * 4, {})
+        }
+
+    monkeypatch.setattr(timing, "require_gpu", lambda: None)
+    monkeypatch.setattr(timing, "profile", profile)
+    monkeypatch.setattr(timing.Ceilings, "measure", lambda: timing.Ceilings(1e3, 1e3))
+    monkeypatch.setattr(round_driver, "_DELAY_BYTES", 64)
+    models = ["--model", str(toy_target), "--draft-model", str(toy_drafter), "--mock-devices", "1"]
+    sizes = ["--tensor-parallel-size", "1", "--context", "20", "--prefill", "8", "--budgets", "0"]
+    bench.main(["round", "--json", "--plot", str(tmp_path / "round.svg"), *models, *sizes])
+    plain, prefill = json.loads(capsys.readouterr().out)["rows"]
+    assert (plain["pass"], plain["experts read"], plain["experts"]) == ("plain", 2, 2)
+    assert prefill["tokens/s"] == pytest.approx(8 / prefill["ms"] * 1e3)
+    assert "Memory floor" in (tmp_path / "round.svg").read_text()
+    with pytest.raises(UserError, match="--plot must name"):
+        bench.main(["round", "--plot", str(tmp_path / "missing" / "round.svg")])
 
 
 def test_the_heap_baseline_builds_the_reference_tree():
