@@ -17,6 +17,17 @@ def test_mixed_requests_equal_their_solo_runs_and_lose_no_page(toy_target, capsy
     assert last["checked"] == last["equal to solo"] == 9
 
 
+def test_throughput_holds_auto_against_the_best_fixed_budget(toy_target, capsys):
+    model = "--model", toy_target, "--tensor-parallel-size", 1, "--data", "stdlib"
+    sizes = "--batch-sizes", 2, "--sampled-batch-size", 0, "--num-prompts", 2, "--max-tokens", 6
+    bench.main(["throughput", "--json", *map(str, model + sizes)])
+    rows = {row["mode"]: row for row in json.loads(capsys.readouterr().out)["rows"]}
+    assert rows.keys() >= {"plain", "chain", "tree 7", "auto"}
+    assert rows["plain"]["acceptance"] == 1
+    best = max(row["tokens/s"] for mode, row in rows.items() if mode not in ("chain", "auto"))
+    assert rows["auto"]["% of best fixed"] == pytest.approx(100 * rows["auto"]["tokens/s"] / best)
+
+
 def test_a_row_is_printed_before_the_next_is_measured(monkeypatch, capsys):
     def run(_: Namespace):
         yield {"name": "first", "ms": 1.234}
