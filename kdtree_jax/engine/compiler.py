@@ -22,8 +22,12 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
 }
 
 
-def compiler_options(*, on_gpu: bool) -> dict[str, Any] | None:
-    return GPU_COMPILER_OPTIONS if on_gpu else None
+# Kernels that do not depend on each other run at once. They cannot share buffers then.
+_CONCURRENT = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+
+
+def compiler_options(*, on_gpu: bool, concurrent: bool = False) -> dict[str, Any] | None:
+    return GPU_COMPILER_OPTIONS | (_CONCURRENT if concurrent else {}) if on_gpu else None
 
 
 def start_compiling(
@@ -34,6 +38,7 @@ def start_compiling(
     donated: tuple[int, ...],
     out_shardings: Any,
     on_gpu: bool,
+    concurrent: bool = False,
 ) -> Future[Compiled]:
     """Lowers `step(*static, *arguments)` here, and compiles it in another thread.
 
@@ -41,7 +46,9 @@ def start_compiling(
     program, so engines over models of one shape share theirs.
     """
     leaves, structure = jax.tree.flatten(arguments)
-    return _start(step, static, tuple(leaves), structure, donated, out_shardings, on_gpu)
+    return _start(
+        step, static, tuple(leaves), structure, donated, out_shardings, on_gpu, concurrent
+    )
 
 
 @lru_cache(maxsize=256)
@@ -53,8 +60,10 @@ def _start(
     donated: tuple[int, ...],
     out_shardings: Any,
     on_gpu: bool,
+    concurrent: bool,
 ) -> Future[Compiled]:
-    options, mesh = compiler_options(on_gpu=on_gpu), jax.tree.leaves(out_shardings)[0].mesh
+    options = compiler_options(on_gpu=on_gpu, concurrent=concurrent)
+    mesh = jax.tree.leaves(out_shardings)[0].mesh
     request = step.__module__, step.__name__, *static, leaves, structure, donated, out_shardings
     # A CPU has no Mosaic kernels to lower, so JAX's own cache serves it.
     path = program_files.path_for((*request, options), mesh) if on_gpu else None

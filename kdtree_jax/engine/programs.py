@@ -29,6 +29,9 @@ from kdtree_jax.engine.rows import row_inputs
 # A prefill chunk's length, or a round's tree.
 Pass = int | TreeShape
 Outcome = tuple[DecodeState, Reports, RoundResult | None]  # the result has a leading axis too
+# Such a round's kernels leave most of a GPU idle, and their buffers are small. With one node, the
+# host takes longer to launch concurrent graphs than the device takes to run them.
+_FEW_NODES = range(2, 65)
 
 
 class Programs:
@@ -98,6 +101,7 @@ class Programs:
             static=(self._structure, size, self.rounds, sampled, self._with_trees),
             donated=(1,),
             out_shardings=(placed, self._replicated, self._replicated),
+            concurrent=isinstance(size, TreeShape) and batch * (size.budget + 1) in _FEW_NODES,
         )
 
     def _start(
@@ -108,6 +112,7 @@ class Programs:
         static: tuple[Hashable, ...] = (),
         donated: tuple[int, ...] = (),
         out_shardings: Any = None,
+        concurrent: bool = False,
     ) -> Future[Compiled]:
         if (step, sizes) not in self._started:
             with self._timed():
@@ -118,6 +123,7 @@ class Programs:
                     donated=donated,
                     out_shardings=out_shardings or self._replicated,
                     on_gpu=self._on_gpu,
+                    concurrent=concurrent,
                 )
         return self._started[step, sizes]
 
