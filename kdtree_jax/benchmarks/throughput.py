@@ -46,6 +46,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--sampled-batch-size", type=int, default=32, help="for temperature 1; 0 skips it")
     add("--num-prompts", type=int, default=8, help="at least; a wider batch runs once")
     add("--max-tokens", type=int, default=128)
+    add("--repeats", type=int, default=3, help="the run of median speed counts")
     add("--processes", action="store_true", help="compile in many, each with a copy of the model")
 
 
@@ -57,6 +58,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     if args.tree_budget != "auto":
         raise UserError("this benchmark chooses its own budgets; drop --tree-budget")
     require_int("--max-tokens", args.max_tokens, 2)
+    require_int("--repeats", args.repeats, 1)
     groups = [
         (require_int("each of --batch-sizes", batch, 1), False, cases)
         for batch in args.batch_sizes
@@ -139,7 +141,7 @@ def _prepare(
     brief = replace(params, **settings, max_tokens=_WARM_UP_TOKENS)
     for runner in runners:
         _complete(runner, [task._replace(params=brief) for task in tasks[:batch]])
-    return map(partial(_measure, list(batched(tasks, batch))), cases, runners)
+    return map(partial(_median_run, args.repeats, list(batched(tasks, batch))), cases, runners)
 
 
 def _complete(runner: Runner, tasks: Sequence[Task]) -> list[Completion]:
@@ -148,9 +150,16 @@ def _complete(runner: Runner, tasks: Sequence[Task]) -> list[Completion]:
         return list(runner.complete(tasks))
 
 
+def _median_run(
+    repeats: int, batches: list[tuple[Task, ...]], case: Case, runner: Runner
+) -> dict[str, Any]:
+    # Loading any program drops the others' CUDA graphs, and `auto` must have timed its budgets.
+    _complete(runner, batches[-1])
+    rows = [_measure(batches, case, runner) for _ in range(repeats)]
+    return sorted(rows, key=lambda row: row["tokens/s"])[repeats // 2]
+
+
 def _measure(batches: list[tuple[Task, ...]], case: Case, runner: Runner) -> dict[str, Any]:
-    if case.mode == "auto":
-        _complete(runner, batches[-1])  # so that it has timed its budgets
     start = time.perf_counter()
     results = [_complete(runner, tasks) for tasks in batches]
     wall = time.perf_counter() - start
