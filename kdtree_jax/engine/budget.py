@@ -1,7 +1,8 @@
 """Chooses each round's tree budget for the most tokens a second. It has no clock of its own."""
 
+from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -58,17 +59,17 @@ class BudgetPolicy:
     def add_time(self, situation: Hashable, budget: int, seconds: float) -> None:
         self._timings[situation, budget].samples.append(seconds)
 
-    def add_paths(self, budget: int, paths: Sequence[Sequence[int]]) -> None:
+    def add_nodes(self, budget: int, accepted: Iterable[int]) -> None:
         """Counts one round's accepted nodes, for the rows that no stop or limit cut short.
 
         A best-first tree starts with every smaller one, so it shows what those would have got.
         """
-        nodes = [node for path in paths for node in path]
+        nodes = sorted(accepted)
         for smaller, larger in pairwise(self._budgets):
             theirs, ours = (_MEMORY * count for count in self._paired[larger])
             if larger <= budget:
-                theirs += sum(node <= smaller for node in nodes)
-                ours += sum(node <= larger for node in nodes)
+                theirs += bisect_right(nodes, smaller)
+                ours += bisect_right(nodes, larger)
             self._paired[larger] = theirs, ours
 
     def _best_or_probe(self, timed: dict[int, _Timing]) -> int:

@@ -5,8 +5,10 @@ needs no more pages: a request holds all that it could need, and its row stops b
 """
 
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import accumulate
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -20,7 +22,7 @@ from kdtree_jax.engine.budget import BudgetPolicy, situation_of
 from kdtree_jax.engine.hosts import SharedTimes, shared_random
 from kdtree_jax.engine.pipeline import Pipeline
 from kdtree_jax.engine.programs import Programs
-from kdtree_jax.engine.report import Reports, RowReport, read_reports
+from kdtree_jax.engine.report import Reports, RowReport, StepReport, read_reports
 from kdtree_jax.engine.request import Request
 from kdtree_jax.engine.scheduler import Scheduler
 from kdtree_jax.engine.sizes import Sizes
@@ -190,39 +192,36 @@ class Engine:
 
     def _collect(self, leave: int = 0) -> None:
         while len(self._pipeline.steps) > leave:
-            step, passes, seconds = self._pipeline.collect(lambda step: read_reports(step.reports))
-            for request in _live(step).values():
-                if step.budget is None:
-                    request.prefill_seconds += seconds
-                else:
-                    request.round_seconds += seconds
-            for index, reports in enumerate(passes):
-                # Rounds in which every row had ended are cheap, and would flatter their budget.
-                is_timed = index == len(passes) - 1 and len(self._sizes.shapes) > 1
-                if is_timed and step.budget is not None and _live(step):
-                    self._times.add((step.situation, step.budget), seconds / len(passes))
-                self._read_pass(step, index, reports)
+            self._read(*self._pipeline.collect(lambda step: read_reports(step.reports)))
 
-    def _read_pass(self, step: _Step, index: int, reports: list[RowReport]) -> None:
-        live = _live(step)
+    def _read(self, step: _Step, report: StepReport, seconds: float) -> None:
+        live, rows = _live(step), report.rows()
         if live and step.budget is not None:
-            self._count_acceptance(step.budget, [reports[row] for row in live])
+            self._count_acceptance(step.budget, report, list(live))
+            # Rounds in which every row had ended are cheap, and would flatter their budget.
+            rounds = max(len(rows[row].counts) for row in live)
+            if rounds == self._sizes.rounds and len(self._sizes.shapes) > 1:
+                self._times.add((step.situation, step.budget), seconds / rounds)
         for row, request in live.items():
-            request.rounds += step.budget is not None
-            if self._observer is not None and step.result is not None:
-                result = jax.device_get(step.result)
-                self._observer(request, jax.tree.map(itemgetter((index, row)), result))
-            if reports[row].status not in (Status.PREFILL, Status.RUNNING):
+            if rows[row].status not in (Status.PREFILL, Status.RUNNING):
                 self._decoding = {s: r for s, r in self._decoding.items() if r is not request}
-            _record(request, reports[row])
+            rounds = _record(request, rows[row])
+            if step.budget is None:
+                request.prefill_seconds += seconds
+                continue
+            request.round_seconds += seconds
+            for index in range(rounds):
+                request.rounds += 1
+                if self._observer is not None and step.result is not None:
+                    result = jax.device_get(step.result)
+                    self._observer(request, jax.tree.map(itemgetter((index, row)), result))
 
-    def _count_acceptance(self, budget: int, reports: list[RowReport]) -> None:
-        paths = [report.path for report in reports if report.status == Status.RUNNING]
-        if budget:
-            self.drafted_rows += len(paths)
-            self.accepted_drafts += sum(len(report.path[1:]) for report in reports)
-        if len(self._sizes.shapes) > 1:
-            self.policy.add_paths(budget, paths)
+    def _count_acceptance(self, budget: int, report: StepReport, rows: list[int]) -> None:
+        self.accepted_drafts += report.accepted_drafts(rows)
+        for nodes in report.accepted_nodes(rows):
+            self.drafted_rows += nodes.count(0) if budget else 0
+            if len(self._sizes.shapes) > 1:
+                self.policy.add_nodes(budget, nodes)
 
     def _share_times(self) -> None:
         if self._times.needs_idle_devices:
@@ -240,14 +239,19 @@ def _live(step: _Step) -> dict[int, Request]:
     return {row: request for row, request in step.requests.items() if not request.finish_reason}
 
 
-def _record(request: Request, report: RowReport) -> None:
+def _record(request: Request, report: RowReport) -> int:
+    """Returns the passes that the request used. A stop string makes the later ones void."""
+    before = len(request.output_ids)
     request.output_ids += report.tokens
     if request.params.logprobs:
         request.logprobs += report.logprobs
     request.finish_reason = request.finish_reason or _FINISH_REASONS.get(report.status)
     if request.on_tokens is not None:
         request.on_tokens(request)
+    if (kept := len(request.output_ids) - before) < len(report.tokens):
+        return bisect_left(list(accumulate(report.counts)), kept) + 1
     if report.status == Status.NON_FINITE:
         position = len(request.prompt_ids) + len(request.output_ids)
         problem = f"the target's logits for position {position} are NaN or infinite"
         request.abort(NonFiniteLogitsError(f"{problem}; the weights may be damaged"))
+    return len(report.counts)

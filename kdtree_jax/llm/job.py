@@ -58,9 +58,7 @@ class Job:
         transcript = self._transcript
         assert transcript is not None
         shown = len(request.output_ids) - (request.finish_reason == "stop")  # not a stop token
-        while self._tokens_read < shown and not transcript.stopped:
-            transcript.add(request.output_ids[self._tokens_read])
-            self._tokens_read += 1
+        self._tokens_read += transcript.extend(request.output_ids[self._tokens_read : shown])
         if transcript.stopped:
             del request.output_ids[self._tokens_read :], request.logprobs[self._tokens_read :]
             request.finish_reason = "stop"

@@ -33,6 +33,20 @@ class Transcript:
         else:
             self._append(self._decoder.decode(self._tokenizer.token_bytes(token_id, first=first)))
 
+    def extend(self, token_ids: Sequence[int]) -> int:
+        """Adds tokens up to the one that completes a stop string, and returns how many."""
+        ends_thought = self._thinking and self._tokenizer.special_ids.get(END_THINK) in token_ids
+        if self._started and not ends_thought and (self._thinking or not self._stops):
+            self._append(
+                self._decoder.decode(b"".join(map(self._tokenizer.token_bytes, token_ids)))
+            )
+            return len(token_ids)
+        for count, token_id in enumerate(token_ids):
+            if self.stopped:
+                return count
+            self.add(token_id)
+        return len(token_ids)
+
     def close(self) -> None:
         if not self.stopped:
             self._append(self._decoder.decode(b"", final=True))

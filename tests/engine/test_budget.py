@@ -40,7 +40,7 @@ def simulate(policy, costs, skill, rounds, rows=1, situation="same"):
         late.append((budget, paths, costs[budget] * noise))
         if len(late) > 1:
             budget, paths, measured = late.popleft()
-            policy.add_paths(budget, paths)
+            policy.add_nodes(budget, (node for path in paths for node in path))
             policy.add_time(situation, budget, measured)
     return tokens / seconds / max(fixed[each] / costs[each] / rounds for each in costs)
 

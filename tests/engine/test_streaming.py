@@ -7,6 +7,7 @@ import pytest
 
 from kdtree_jax import load_tokenizer
 from kdtree_jax.engine import engine
+from kdtree_jax.engine.sizes import Sizes
 from tests.support.requests import PROMPTS, TWENTY
 
 
@@ -40,6 +41,24 @@ def test_a_stop_string_ends_one_row_and_frees_its_pages_for_the_next(perfect, ou
         assert stopped.text == decode(output[: end - 2])
         assert [other.token_ids for other in others] == outputs[2:4]
         assert "".join(perfect.stream_generate(PROMPTS[1], params)) == stopped.text
+
+
+def test_rounds_after_a_stop_string_do_not_count(
+    scripted_llm, perfect, outputs, decode, monkeypatch
+):
+    make = Sizes.make
+    monkeypatch.setattr(Sizes, "make", lambda *a, **k: replace(make(*a, **k), rounds=2))
+    llms, rounds = (perfect, scripted_llm(outputs)), set()
+    for end in range(2, 19):
+        params = replace(TWENTY, stop=decode(outputs[1][end - 2 : end]))
+        one, two = (llm.generate([PROMPTS[1]], params)[0] for llm in llms)
+        assert (two.token_ids, two.text, two.stats.rounds) == (
+            one.token_ids,
+            one.text,
+            one.stats.rounds,
+        )
+        rounds.add(one.stats.rounds)
+    assert rounds >= {1, 2}
 
 
 def test_streams_and_calls_interleave(perfect, outputs, decode):

@@ -17,6 +17,11 @@ def stream(tokenizer, token_ids, stops=(), chat_prompt=None):
             break
         settled.append(transcript.text[: transcript.settled_length()])
     transcript.close()
+    in_threes, token_ids = Transcript(tokenizer, stops, chat_prompt), list(token_ids)
+    taken = sum(in_threes.extend(token_ids[i : i + 3]) for i in range(0, len(token_ids), 3))
+    in_threes.close()
+    assert (in_threes.text, in_threes.reasoning) == (transcript.text, transcript.reasoning)
+    assert taken == len(settled) + transcript.stopped
     return transcript, settled
 
 
