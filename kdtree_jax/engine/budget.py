@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 _FIRST_TRIES = 2  # a program's first run is slow
+_PATIENCE = 64  # rounds; hosts share their times only now and then
 _MEMORY = 1 - 1 / 64  # the share of the acceptance counts that outlives a round
 _PROBE_ALLOWANCE = 0.015  # the share of the time that may be lost to budgets that look worse
 _LEAST_PROBE_COST = 0.12  # in rounds, so that near-equal budgets are not probed all the time
@@ -26,6 +27,12 @@ class _Timing:
     tries: int = 0
     last_round: int = 0
     samples: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+
+    def needs_a_try(self, now: int) -> bool:
+        """A try in which every request ends brings no time."""
+        return self.tries < _FIRST_TRIES or (
+            not self.samples and now - self.last_round >= _PATIENCE
+        )
 
     @property
     def seconds(self) -> float:
@@ -49,7 +56,7 @@ class BudgetPolicy:
     def choose(self, situation: Hashable, offered: Sequence[int]) -> int:
         timings = {budget: self._timings[situation, budget] for budget in offered}
         timed = {budget: timing for budget, timing in timings.items() if timing.samples}
-        untried = [budget for budget in offered if timings[budget].tries < _FIRST_TRIES]
+        untried = [budget for budget in offered if timings[budget].needs_a_try(self._rounds)]
         budget = max(untried or offered) if untried or not timed else self._best_or_probe(timed)
         self._rounds += 1
         timings[budget].tries += 1

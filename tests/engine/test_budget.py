@@ -65,6 +65,12 @@ def test_it_leaves_budget_zero_when_drafts_improve_and_returns_when_they_fail(co
         assert simulate(policy, costs, skill, 1000) > 0.95
 
 
+def test_a_budget_whose_first_tries_brought_no_time_is_tried_again():
+    policy = BudgetPolicy(CPU)
+    assert [policy.choose("same", list(CPU)) for _ in range(2)] == [7, 7]
+    assert simulate(policy, {0: 1.0, 7: 1.1}, 0.9, 2000) > 0.95
+
+
 def test_it_follows_the_batch_and_the_context():
     policy = BudgetPolicy(GPU_BUDGETS)
     one, many, long = (situation_of("p", each) for each in ([100], [100] * 32, [50_000]))
