@@ -82,6 +82,15 @@ print(path_for((jax.tree.structure(weights),), weights.mesh))
     assert str(name_of(weights)) in commands.python("-c", script, toy_target, toy_drafter).stdout
 
 
+def test_an_editors_broken_link_is_no_source_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(program_files.pallas_kernels, "__file__", str(tmp_path / "__init__.py"))
+    before = program_files._source_digest()
+    (tmp_path / ".#lanes.py").symlink_to("nowhere")
+    assert program_files._source_digest() == before
+    (tmp_path / "lanes.py").write_text("edited")
+    assert program_files._source_digest() != before
+
+
 def test_a_users_own_module_is_never_kept(weights):
     class Theirs(Router):
         pass
