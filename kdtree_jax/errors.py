@@ -10,7 +10,8 @@ class UserError(ValueError):
 
 
 def require_int(name: str, value: Any, low: int, high: int | None = None) -> int:
-    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    # Every streamed token passes here, and a check against Integral is slow.
+    whole = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
     if not whole or value < low or (high is not None and value > high):
         wanted = f"of at least {low}" if high is None else f"from {low} to {high}"
         raise UserError(f"{name} must be an integer {wanted}, got {value!r}")

@@ -72,10 +72,8 @@ class Tokenizer:
         return b"".join(pieces).decode(errors="replace")
 
     def token_bytes(self, token_id: Any, *, first: bool = False) -> bytes:
-        if type(token_id) is not int or token_id < 0:  # the full check costs more than the rest
-            token_id = token_id.item() if hasattr(token_id, "item") else token_id
-            token_id = require_int("a token id", token_id, 0)
-        if token_id >= len(self._vocabulary.tokens):
+        token_id = token_id.item() if hasattr(token_id, "item") else token_id
+        if require_int("a token id", token_id, 0) >= len(self._vocabulary.tokens):
             return self._special_names.get(token_id, f"<|reserved_token_{token_id}|>").encode()
         token = self._vocabulary.tokens[token_id]
         return token.removeprefix(b" ") if first and self._vocabulary.strips_first_space else token
