@@ -8,6 +8,7 @@ Backend = Literal["auto", "mosaic", "xla"]
 ChosenBackend = Literal["mosaic", "xla"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
 HOPPER = 9
+MULTIPROCESSORS = 132  # an H100's or H200's; work is split to fill this many
 
 
 class BackendError(ValueError):

@@ -11,9 +11,10 @@ from jaxtyping import Array, Float, Float32
 
 from kdtree_jax.layers.weight import declare
 from kdtree_jax.sharding import Axes
+from pallas_kernels.backends import MULTIPROCESSORS
 
 _FEW_ROWS, _MANY_INPUTS = 64, 4096
-_MULTIPROCESSORS, _BLOCK_OUTPUTS, _PART_INPUTS = 132, 64, 128
+_BLOCK_OUTPUTS, _PART_INPUTS = 64, 128
 
 
 def einsum(subscripts: str, x: Array, y: Array, out_dtype: DTypeLike | None = None) -> Array:
@@ -51,7 +52,7 @@ def _weight_first(
 def _parts_that_fill_a_gpu(outputs: int, inputs: int) -> int:
     """cuBLAS gives a block 64 outputs and all the inputs, so few outputs leave most of it idle."""
     blocks, parts = -(-outputs // _BLOCK_OUTPUTS), 1
-    while 2 * parts * blocks <= _MULTIPROCESSORS and inputs % (2 * parts * _PART_INPUTS) == 0:
+    while 2 * parts * blocks <= MULTIPROCESSORS and inputs % (2 * parts * _PART_INPUTS) == 0:
         parts *= 2
     return parts if inputs >= _MANY_INPUTS else 1
 

@@ -13,8 +13,8 @@ from pallas_kernels.attention.geometry import Geometry
 from pallas_kernels.attention.kernel import BAND, COLUMNS
 from pallas_kernels.attention.merge import merge_splits
 from pallas_kernels.attention.products import ROWS, Mma, Products, Wgmma
+from pallas_kernels.backends import MULTIPROCESSORS
 
-_MULTIPROCESSORS = 132
 _MAX_SPLITS = 33
 _MIN_PAGES_A_SPLIT = 2
 
@@ -84,7 +84,7 @@ def attend(
 
 def _count_splits(blocks: int, pages: int) -> int:
     """Cuts the context into enough parts to fill the GPU, if they are worth merging."""
-    return max(1, min(_MULTIPROCESSORS // blocks, pages // _MIN_PAGES_A_SPLIT, _MAX_SPLITS))
+    return max(1, min(MULTIPROCESSORS // blocks, pages // _MIN_PAGES_A_SPLIT, _MAX_SPLITS))
 
 
 def _reach(visibility: Int8[Array, "B rows columns"], keys: int) -> Int32[Array, "B row_tiles"]:
