@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from kdtree_jax import LLM
+from kdtree_jax.engine.sizes import Sizes
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.loading.memory_plan import MemoryPlan
 from tests.support import drafters
@@ -23,12 +24,15 @@ def outputs(llm):
 def scripted_llm(toy_target, toy_drafter, weights):
     """Makes an LLM whose drafter knows some outputs. It has too few pages for all its slots."""
 
-    def make(outputs, tree_budget=7, **proposals):
+    def make(outputs, tree_budget=7, rounds=None, **proposals):
         scripts = [prompt + output for prompt, output in zip(PROMPTS, outputs, strict=True)]
         scripted, plan = drafters.scripted(weights, scripts, **proposals), MemoryPlan.make
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Blueprint, "load", lambda _: scripted)
             patch.setattr(MemoryPlan, "make", lambda *a, **k: replace(plan(*a, **k), pages=7))
+            if rounds is not None:
+                sizes = Sizes.make
+                patch.setattr(Sizes, "make", lambda *a, **k: replace(sizes(*a, **k), rounds=rounds))
             return LLM(toy_target, toy_drafter, **PLAIN | {"tree_budget": tree_budget})
 
     return make

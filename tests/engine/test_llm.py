@@ -9,7 +9,6 @@ from kdtree_jax import LLM, SamplingParams
 from kdtree_jax.engine import engine
 from kdtree_jax.engine.engine import NonFiniteLogitsError
 from kdtree_jax.engine.programs import Programs
-from kdtree_jax.engine.sizes import Sizes
 from kdtree_jax.errors import UserError
 from kdtree_jax.llm.setup import Setup
 from kdtree_jax.loading.blueprint import ModelOptions
@@ -197,9 +196,7 @@ def test_a_round_is_sent_before_the_last_is_read_but_none_past_the_limit(llm, mo
     assert events == ["send", *["send", "read"] * 3, "read"]
 
 
-def test_several_rounds_in_a_dispatch_change_nothing(scripted_llm, outputs, perfect, monkeypatch):
-    make = Sizes.make
-    monkeypatch.setattr(Sizes, "make", lambda *a, **k: replace(make(*a, **k), rounds=2))
+def test_several_rounds_in_a_dispatch_change_nothing(scripted_llm, outputs, perfect):
     params = [replace(TWENTY, max_tokens=n) for n in (20, 1, 9, 20, 13)]
     params[3] = replace(TWENTY, stop_token_ids=[outputs[3][10]])
 
@@ -208,7 +205,7 @@ def test_several_rounds_in_a_dispatch_change_nothing(scripted_llm, outputs, perf
             (c.token_ids, c.finish_reason, c.stats.rounds) for c in llm.generate(PROMPTS, params)
         ]
 
-    assert run(scripted_llm(outputs)) == run(perfect)
+    assert run(scripted_llm(outputs, rounds=2)) == run(perfect)
 
 
 def test_acceptance_stuck_at_one_gets_a_warning(scripted_llm, outputs, perfect):
