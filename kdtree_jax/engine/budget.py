@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -18,6 +18,13 @@ def situation_of(program: Hashable, contexts: Sequence[int]) -> Hashable:
     """Rounds of one program cost alike while their rows and contexts stay within a doubling."""
     rows = len(contexts)
     return program, (rows - 1).bit_length(), (sum(contexts) // rows // _CONTEXT_STEP).bit_length()
+
+
+def pacing_rows(tokens_left: Mapping[int, int], *, others_wait: bool) -> list[int]:
+    """The rows whose acceptance counts. With nobody waiting for a slot, the slow ones decide when
+    the batch ends, and a tree that suits the fast ones would only delay them."""
+    rows = sorted(tokens_left, key=tokens_left.__getitem__)
+    return rows if others_wait else rows[len(rows) // 2 :]
 
 
 @dataclass

@@ -18,7 +18,7 @@ from kdtree_jax.decode.round import RoundResult
 from kdtree_jax.decode.sampling import SamplingParams
 from kdtree_jax.decode.state import DecodeState, Rows, Status
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.budget import BudgetPolicy, situation_of
+from kdtree_jax.engine.budget import BudgetPolicy, pacing_rows, situation_of
 from kdtree_jax.engine.hosts import SharedTimes, shared_random
 from kdtree_jax.engine.pipeline import Pipeline
 from kdtree_jax.engine.programs import Programs
@@ -169,13 +169,16 @@ class Engine:
     def _needs_another_round(self, slot: int) -> bool:
         """Whether it is likely to outlast the steps on their way. If not, a round may be wasted."""
         request = self._decoding[slot]
-        expected = made = len(request.output_ids)
+        made, expected = len(request.output_ids), 0
         for step in self._pipeline.steps:
             if request in step.requests.values():
                 rate = (made - 1) / request.rounds if step.budget and request.rounds else 1
                 expected += int(rate * len(step.reports))
+        return expected < self._tokens_left(request)
+
+    def _tokens_left(self, request: Request) -> int:
         room = self._max_model_len - len(request.prompt_ids)
-        return expected < min(request.params.max_tokens, room)
+        return min(request.params.max_tokens, room) - len(request.output_ids)
 
     def _round(self) -> _Step:
         assert self._batch is not None
@@ -197,7 +200,7 @@ class Engine:
     def _read(self, step: _Step, report: StepReport, seconds: float) -> None:
         live, rows = _live(step), report.rows()
         if live and step.budget is not None:
-            self._count_acceptance(step.budget, report, list(live))
+            self._count_acceptance(step.budget, report, live)
             # Rounds in which every row had ended are cheap, and would flatter their budget.
             rounds = max(len(rows[row].counts) for row in live)
             if rounds == self._sizes.rounds and len(self._sizes.shapes) > 1:
@@ -216,11 +219,14 @@ class Engine:
                     result = jax.device_get(step.result)
                     self._observer(request, jax.tree.map(itemgetter((index, row)), result))
 
-    def _count_acceptance(self, budget: int, report: StepReport, rows: list[int]) -> None:
-        self.accepted_drafts += report.accepted_drafts(rows)
-        for nodes in report.accepted_nodes(rows):
-            self.drafted_rows += nodes.count(0) if budget else 0
-            if len(self._sizes.shapes) > 1:
+    def _count_acceptance(self, budget: int, report: StepReport, live: dict[int, Request]) -> None:
+        if budget:
+            self.accepted_drafts += report.accepted_drafts(list(live))
+            self.drafted_rows += report.uncut_rounds(list(live))
+        if len(self._sizes.shapes) > 1:
+            left = {row: self._tokens_left(request) for row, request in live.items()}
+            rows = pacing_rows(left, others_wait=bool(self.scheduler.waiting))
+            for nodes in report.accepted_nodes(rows):
                 self.policy.add_nodes(budget, nodes)
 
     def _share_times(self) -> None:

@@ -52,6 +52,9 @@ class StepReport:
             paths[kept].tolist() for paths, kept in zip(self._paths[:, rows], uncut, strict=True)
         ]
 
+    def uncut_rounds(self, rows: list[int]) -> int:
+        return int((self._statuses[:, rows] == Status.RUNNING).sum())
+
     def accepted_drafts(self, rows: list[int]) -> int:
         return int(self._emitted[:, rows, 1:].sum())
 

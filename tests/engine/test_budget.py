@@ -6,7 +6,7 @@ from collections import deque
 import pytest
 
 from kdtree_jax.decode.tree_shape import TreeShape
-from kdtree_jax.engine.budget import BudgetPolicy, situation_of
+from kdtree_jax.engine.budget import BudgetPolicy, pacing_rows, situation_of
 from kdtree_jax.engine.pipeline import Pipeline
 from kdtree_jax.engine.sizes import GPU_BUDGETS, Sizes
 
@@ -85,6 +85,27 @@ def test_it_follows_the_batch_and_the_context():
             ]
         ]
     assert min(scores) > 0.9
+
+
+def seconds_for_a_static_batch(costs, skills, others_wait=False):
+    policy, rng, seconds = BudgetPolicy(costs), random.Random(0), 0.0
+    left = dict.fromkeys(range(len(skills)), 1000)
+    while left:
+        budget = policy.choose("same", list(costs))
+        paths = {row: [n for n in accepted_nodes(rng, skills[row]) if n <= budget] for row in left}
+        rows = pacing_rows(left, others_wait=others_wait)
+        policy.add_nodes(budget, (node for row in rows for node in paths[row]))
+        policy.add_time("same", budget, costs[budget])
+        left = {row: n - len(paths[row]) for row, n in left.items() if n > len(paths[row])}
+        seconds += costs[budget]
+    return seconds
+
+
+def test_fast_rows_do_not_choose_a_tree_that_delays_a_static_batch():
+    costs, skills = {0: 1.0, 7: 1.7}, [0.1, 0.95] * 4
+    best = min(seconds_for_a_static_batch({budget: costs[budget]}, skills) for budget in costs)
+    assert best / seconds_for_a_static_batch(costs, skills) > 0.95
+    assert best / seconds_for_a_static_batch(costs, skills, others_wait=True) < 0.9
 
 
 @pytest.mark.parametrize("blocking", [False, True])

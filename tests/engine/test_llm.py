@@ -188,6 +188,22 @@ def test_auto_changes_no_output_and_drafts_from_a_current_context(scripted_llm, 
         assert (completion.token_ids, completion.stats.compile_seconds) == (output, 0)
 
 
+def test_auto_goes_by_the_slow_rows_once_nobody_waits(scripted_llm, outputs, monkeypatch):
+    calls, pacing_rows = [], engine.pacing_rows
+
+    def spy(left, others_wait):
+        calls.append((left, others_wait, pacing_rows(left, others_wait=others_wait)))
+        return calls[-1][-1]
+
+    monkeypatch.setattr(engine, "pacing_rows", spy)
+    auto, params = scripted_llm(outputs, tree_budget="auto"), replace(TWENTY, max_tokens=12)
+    auto.generate(PROMPTS[:2], [TWENTY, params])
+    assert calls[0] == ({0: 19, 1: 11}, False, [0])
+    calls.clear()
+    auto.generate([*PROMPTS[:2], PROMPTS[4]], [TWENTY, params, params])
+    assert calls[0] == ({0: 19, 1: 11}, True, [1, 0])
+
+
 def test_a_round_is_sent_before_the_last_is_read_but_none_past_the_limit(llm, monkeypatch):
     events, run, read = [], Programs.run, engine.read_reports
     monkeypatch.setattr(Programs, "run", lambda *a, **k: events.append("send") or run(*a, **k))
