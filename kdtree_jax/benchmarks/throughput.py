@@ -60,9 +60,8 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     require_int("--max-tokens", args.max_tokens, 2)
     require_int("--repeats", args.repeats, 1)
     groups = [
-        (require_int("each of --batch-sizes", batch, 1), False, cases)
+        (batch, False, _greedy_cases(_setup(args, require_int("each of --batch-sizes", batch, 1))))
         for batch in args.batch_sizes
-        for cases in _greedy_cases(_setup(args, batch), batch)
     ]
     if batch := require_int("--sampled-batch-size", args.sampled_batch_size, 0):
         setup = _setup(args, batch)
@@ -92,13 +91,13 @@ def _setup(args: argparse.Namespace, batch: int) -> Setup:
     return make_setup(argparse.Namespace(**vars(args) | sizes))
 
 
-def _greedy_cases(setup: Setup, batch: int) -> list[list[Case]]:
-    """In groups that share their programs. Larger trees cannot help a useless drafter."""
-    shapes = setup.sizes.shapes_for(batch)
+def _greedy_cases(setup: Setup) -> list[Case]:
+    """Larger trees cannot help a useless drafter."""
+    shapes = setup.sizes.shapes_for(setup.sizes.max_num_seqs)
     auto = [*map(_tree, shapes[1:]), Case("auto", "real", shapes)]
     if setup.blueprint.draft_source is not None:
         auto += [case._replace(drafter="useless") for case in (auto[0], auto[-1])]
-    return [[Case("plain", "none", shapes[:1]), _chain(setup)], auto]
+    return [Case("plain", "none", shapes[:1]), _chain(setup), *auto]
 
 
 def _fit(setup: Setup, budget: int, topk: int | None = None) -> TreeShape:
@@ -141,7 +140,7 @@ def _prepare(
     brief = replace(params, **settings, max_tokens=_WARM_UP_TOKENS)
     for runner in runners:
         _complete(runner, [task._replace(params=brief) for task in tasks[:batch]])
-    return map(partial(_median_run, args.repeats, list(batched(tasks, batch))), cases, runners)
+    return _median_runs(args.repeats, list(batched(tasks, batch)), cases, runners)
 
 
 def _complete(runner: Runner, tasks: Sequence[Task]) -> list[Completion]:
@@ -150,13 +149,16 @@ def _complete(runner: Runner, tasks: Sequence[Task]) -> list[Completion]:
         return list(runner.complete(tasks))
 
 
-def _median_run(
-    repeats: int, batches: list[tuple[Task, ...]], case: Case, runner: Runner
-) -> dict[str, Any]:
+def _median_runs(
+    repeats: int, batches: list[tuple[Task, ...]], cases: list[Case], runners: list[Runner]
+) -> Iterator[dict[str, Any]]:
+    """The cases take turns, so that a change in the machine's speed hits them all."""
     # Loading any program drops the others' CUDA graphs, and `auto` must have timed its budgets.
-    _complete(runner, batches[-1])
-    rows = [_measure(batches, case, runner) for _ in range(repeats)]
-    return sorted(rows, key=lambda row: row["tokens/s"])[repeats // 2]
+    for runner in runners:
+        _complete(runner, batches[-1])
+    turns = [list(map(partial(_measure, batches), cases, runners)) for _ in range(repeats)]
+    for rows in zip(*turns, strict=True):
+        yield sorted(rows, key=lambda row: row["tokens/s"])[repeats // 2]
 
 
 def _measure(batches: list[tuple[Task, ...]], case: Case, runner: Runner) -> dict[str, Any]:

@@ -28,6 +28,14 @@ def test_throughput_holds_auto_against_the_best_fixed_budget(toy_target, capsys)
     assert rows["auto"]["% of best fixed"] == pytest.approx(100 * rows["auto"]["tokens/s"] / best)
 
 
+def test_throughputs_cases_take_turns_so_drift_favours_none(monkeypatch):
+    speeds = iter([10, 11, 30, 31, 20, 21])
+    monkeypatch.setattr(bench.throughput, "_complete", lambda *_: None)
+    monkeypatch.setattr(bench.throughput, "_measure", lambda *_: {"tokens/s": next(speeds)})
+    rows = bench.throughput._median_runs(3, [()], ["plain", "auto"], [None, None])
+    assert [row["tokens/s"] for row in rows] == [20, 21]
+
+
 def test_a_row_is_printed_before_the_next_is_measured(monkeypatch, capsys):
     def run(_: Namespace):
         yield {"name": "first", "ms": 1.234}
