@@ -5,8 +5,12 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 _FIRST_TRIES = 2  # a program's first run is slow
+_SETTLING = (
+    16  # rounds; a situation that passes sooner, as when a batch drains, is not worth timing
+)
 _PATIENCE = 64  # rounds; hosts share their times only now and then
 _MEMORY = 1 - 1 / 64  # the share of the acceptance counts that outlives a round
 _PROBE_ALLOWANCE = 0.015  # the share of the time that may be lost to budgets that look worse
@@ -14,10 +18,18 @@ _LEAST_PROBE_COST = 0.12  # in rounds, so that near-equal budgets are not probed
 _CONTEXT_STEP = 1024
 
 
-def situation_of(program: Hashable, contexts: Sequence[int]) -> Hashable:
+class Situation(NamedTuple):
     """Rounds of one program cost alike while their rows and contexts stay within a doubling."""
+
+    program: Hashable
+    row_doublings: int
+    context_doublings: int
+
+
+def situation_of(program: Hashable, contexts: Sequence[int]) -> Situation:
     rows = len(contexts)
-    return program, (rows - 1).bit_length(), (sum(contexts) // rows // _CONTEXT_STEP).bit_length()
+    context = sum(contexts) // rows // _CONTEXT_STEP
+    return Situation(program, (rows - 1).bit_length(), context.bit_length())
 
 
 def pacing_rows(tokens_left: Mapping[int, int], *, others_wait: bool) -> list[int]:
@@ -55,22 +67,30 @@ class BudgetPolicy:
 
     def __init__(self, budgets: Sequence[int]) -> None:
         self._budgets = sorted(budgets)
-        self._timings = defaultdict[tuple[Hashable, int], _Timing](_Timing)
+        self._timings = defaultdict[tuple[Situation, int], _Timing](_Timing)
+        self._last_timed: dict[Hashable, dict[int, _Timing]] = {}  # by program
         # For each budget, the tokens that it and the next smaller one got from the same rounds.
         self._paired = dict.fromkeys(self._budgets[1:], (0.0, 0.0))
         self._rounds, self._allowance = 0, 0.0
 
-    def choose(self, situation: Hashable, offered: Sequence[int]) -> int:
+    def choose(self, situation: Situation, offered: Sequence[int]) -> int:
         timings = {budget: self._timings[situation, budget] for budget in offered}
-        timed = {budget: timing for budget, timing in timings.items() if timing.samples}
         untried = [budget for budget in offered if timings[budget].needs_a_try(self._rounds)]
-        budget = max(untried or offered) if untried or not timed else self._best_or_probe(timed)
+        earlier = self._last_timed.get(situation.program)
+        if earlier and sum(timing.tries for timing in timings.values()) < _SETTLING:
+            rates = self._rates(earlier)
+            budget = max(rates, key=rates.__getitem__)
+        elif untried or not any(timing.samples for timing in timings.values()):
+            budget = max(untried or offered)
+        else:
+            budget = self._best_or_probe(timings)
+            self._last_timed[situation.program] = timings
         self._rounds += 1
         timings[budget].tries += 1
         timings[budget].last_round = self._rounds
         return budget
 
-    def add_time(self, situation: Hashable, budget: int, seconds: float) -> None:
+    def add_time(self, situation: Situation, budget: int, seconds: float) -> None:
         self._timings[situation, budget].samples.append(seconds)
 
     def add_nodes(self, budget: int, accepted: Iterable[int]) -> None:
@@ -86,13 +106,17 @@ class BudgetPolicy:
                 ours += bisect_right(nodes, larger)
             self._paired[larger] = theirs, ours
 
-    def _best_or_probe(self, timed: dict[int, _Timing]) -> int:
+    def _rates(self, timings: dict[int, _Timing]) -> dict[int, float]:
         tokens = self._relative_tokens()
-        rates = {budget: tokens[budget] / timing.seconds for budget, timing in timed.items()}
+        return {budget: tokens[budget] / t.seconds for budget, t in timings.items() if t.samples}
+
+    def _best_or_probe(self, timings: dict[int, _Timing]) -> int:
+        rates = self._rates(timings)
         best = max(rates, key=rates.__getitem__)
-        others = (budget for budget in timed if budget != best)
-        stalest = min(others, key=lambda budget: timed[budget].last_round, default=best)
-        lost = timed[stalest].seconds / timed[best].seconds * (1 - rates[stalest] / rates[best])
+        others = (budget for budget in rates if budget != best)
+        stalest = min(others, key=lambda budget: timings[budget].last_round, default=best)
+        slowdown = timings[stalest].seconds / timings[best].seconds
+        lost = slowdown * (1 - rates[stalest] / rates[best])
         self._allowance += _PROBE_ALLOWANCE
         if self._allowance < max(lost, _LEAST_PROBE_COST):
             return best

@@ -6,7 +6,7 @@ needs no more pages: a request holds all that it could need, and its row stops b
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from operator import itemgetter
@@ -18,7 +18,7 @@ from kdtree_jax.decode.round import RoundResult
 from kdtree_jax.decode.sampling import SamplingParams
 from kdtree_jax.decode.state import DecodeState, Rows, Status
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.budget import BudgetPolicy, pacing_rows, situation_of
+from kdtree_jax.engine.budget import BudgetPolicy, Situation, pacing_rows, situation_of
 from kdtree_jax.engine.hosts import SharedTimes, shared_random
 from kdtree_jax.engine.pipeline import Pipeline
 from kdtree_jax.engine.programs import Programs
@@ -43,7 +43,7 @@ class _Step(NamedTuple):
     requests: dict[int, Request]  # by row
     reports: Reports
     budget: int | None = None  # None for prefill
-    situation: Hashable = None
+    situation: Situation | None = None
     result: RoundResult | None = None
 
 
@@ -69,7 +69,7 @@ class Engine:
         self._pages, self._max_model_len = pages, max_model_len
         self._seeds = shared_random()
         self._prepared: set[tuple[int, bool]] = set()
-        self._times = SharedTimes[tuple[Hashable, int]]()
+        self._times = SharedTimes[tuple[Situation, int]]()
         self._clear()
 
     def request(self, prompt_ids: list[int], params: SamplingParams) -> Request:
@@ -199,7 +199,7 @@ class Engine:
 
     def _read(self, step: _Step, report: StepReport, seconds: float) -> None:
         live, rows = _live(step), report.rows()
-        if live and step.budget is not None:
+        if live and step.budget is not None and step.situation is not None:
             self._count_acceptance(step.budget, report, live)
             # Rounds in which every row had ended are cheap, and would flatter their budget.
             rounds = max(len(rows[row].counts) for row in live)

@@ -15,6 +15,7 @@ CPU = {0: 1.0, 7: 3.0}
 SMALL_MODEL = {0: 1.0, 7: 1.25, 15: 1.27, 31: 1.3}
 EXPERTS = {0: 1.0, 7: 1.7, 15: 2.4, 31: 3.6}
 FULL_BATCH = {0: 1.0, 7: 4.0, 15: 7.0, 31: 13.0}
+ONE_ROW = situation_of("p", [100])
 
 
 def accepted_nodes(rng, skill):
@@ -25,7 +26,7 @@ def accepted_nodes(rng, skill):
     return path
 
 
-def simulate(policy, costs, skill, rounds, rows=1, situation="same"):
+def simulate(policy, costs, skill, rounds, rows=1, situation=ONE_ROW):
     """Its tokens a second, as a share of the best fixed budget's on the same text."""
     rng, late = random.Random(0), deque()
     tokens, seconds, fixed = 0, 0.0, dict.fromkeys(costs, 0)
@@ -67,7 +68,7 @@ def test_it_leaves_budget_zero_when_drafts_improve_and_returns_when_they_fail(co
 
 def test_a_budget_whose_first_tries_brought_no_time_is_tried_again():
     policy = BudgetPolicy(CPU)
-    assert [policy.choose("same", list(CPU)) for _ in range(2)] == [7, 7]
+    assert [policy.choose(ONE_ROW, list(CPU)) for _ in range(2)] == [7, 7]
     assert simulate(policy, {0: 1.0, 7: 1.1}, 0.9, 2000) > 0.95
 
 
@@ -87,15 +88,25 @@ def test_it_follows_the_batch_and_the_context():
     assert min(scores) > 0.9
 
 
+def test_a_new_situation_keeps_the_last_choice_and_is_timed_only_if_it_lasts():
+    policy, wide = BudgetPolicy(GPU_BUDGETS), situation_of("p", [100] * 32)
+    simulate(policy, FULL_BATCH, 0.7, 100, rows=32, situation=wide)
+    for rows in (16, 8, 4, 2, 1):
+        draining = situation_of("p", [100] * rows)
+        assert [policy.choose(draining, GPU_BUDGETS) for _ in range(3)] == [0] * 3
+    assert simulate(policy, SMALL_MODEL, 0.7, 500) > 0.9
+    assert policy.choose(situation_of("another program", [100]), GPU_BUDGETS) == 31
+
+
 def seconds_for_a_static_batch(costs, skills, others_wait=False):
     policy, rng, seconds = BudgetPolicy(costs), random.Random(0), 0.0
     left = dict.fromkeys(range(len(skills)), 1000)
     while left:
-        budget = policy.choose("same", list(costs))
+        budget = policy.choose(ONE_ROW, list(costs))
         paths = {row: [n for n in accepted_nodes(rng, skills[row]) if n <= budget] for row in left}
         rows = pacing_rows(left, others_wait=others_wait)
         policy.add_nodes(budget, (node for row in rows for node in paths[row]))
-        policy.add_time("same", budget, costs[budget])
+        policy.add_time(ONE_ROW, budget, costs[budget])
         left = {row: n - len(paths[row]) for row, n in left.items() if n > len(paths[row])}
         seconds += costs[budget]
     return seconds
