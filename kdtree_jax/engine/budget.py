@@ -8,9 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 _FIRST_TRIES = 2  # a program's first run is slow
-_SETTLING = (
-    16  # rounds; a situation that passes sooner, as when a batch drains, is not worth timing
-)
+_SETTLING = 16  # rounds; a shorter situation, as when a batch drains, is not worth timing
 _PATIENCE = 64  # rounds; hosts share their times only now and then
 _MEMORY = 1 - 1 / 64  # the share of the acceptance counts that outlives a round
 _PROBE_ALLOWANCE = 0.015  # the share of the time that may be lost to budgets that look worse
