@@ -198,7 +198,7 @@ class Engine:
             self._read(*self._pipeline.collect(lambda step: read_reports(step.reports)))
 
     def _read(self, step: _Step, report: StepReport, seconds: float) -> None:
-        live, rows = _live(step), report.rows()
+        live, rows, result = _live(step), report.rows(), jax.device_get(step.result)
         if live and step.budget is not None and step.situation is not None:
             self._count_acceptance(step.budget, report, live)
             # Rounds in which every row had ended are cheap, and would flatter their budget.
@@ -215,8 +215,7 @@ class Engine:
             request.round_seconds += seconds
             for index in range(rounds):
                 request.rounds += 1
-                if self._observer is not None and step.result is not None:
-                    result = jax.device_get(step.result)
+                if self._observer is not None and result is not None:
                     self._observer(request, jax.tree.map(itemgetter((index, row)), result))
 
     def _count_acceptance(self, budget: int, report: StepReport, live: dict[int, Request]) -> None:
