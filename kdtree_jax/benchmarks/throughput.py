@@ -87,7 +87,7 @@ def _setup(args: argparse.Namespace, batch: int) -> Setup:
     context = args.max_model_len or PREFILL_CHUNK + args.max_tokens
     if context <= args.max_tokens:
         raise UserError(f"--max-tokens must be below --max-model-len ({context})")
-    sizes = {"max_num_seqs": require_int("a batch size", batch, 1), "max_model_len": context}
+    sizes = {"max_num_seqs": batch, "max_model_len": context}
     return make_setup(argparse.Namespace(**vars(args) | sizes))
 
 
