@@ -54,12 +54,23 @@ def extend_caches(
     counts: Int32[Array, "B"],
 ) -> tuple[Caches, Rows]:
     """Caches the first `counts` of N consecutive tokens that the target has processed."""
-    drafter_rows: Sequence[Array] = ()
-    if weights.drafter is not None:
-        positions = rows.lengths[:, None] + jnp.arange(target_rows[0].shape[1], dtype=jnp.int32)
-        drafter_rows = weights.drafter.context_rows(taps, positions)
-    place = rows.page_table, rows.lengths, counts
-    caches = Caches(
-        append(caches.target, target_rows, *place), append(caches.drafter, drafter_rows, *place)
-    )
+    target = append(caches.target, target_rows, rows.page_table, rows.lengths, counts)
+    caches = extend_drafter_cache(weights, caches._replace(target=target), rows, taps, counts)
     return caches, rows._replace(lengths=rows.lengths + counts)
+
+
+def extend_drafter_cache(
+    weights: Weights,
+    caches: Caches,
+    rows: Rows,
+    taps: Sequence[Float[Array, "B N hidden"]],
+    counts: Int32[Array, "B"],
+) -> Caches:
+    """`rows` is from before these tokens. With no taps, there is nothing to write."""
+    if weights.drafter is None or not taps:
+        return caches
+    positions = rows.lengths[:, None] + jnp.arange(taps[0].shape[1], dtype=jnp.int32)
+    new = weights.drafter.context_rows(taps, positions)
+    return caches._replace(
+        drafter=append(caches.drafter, new, rows.page_table, rows.lengths, counts)
+    )

@@ -1,14 +1,16 @@
 """One round: draft, build, verify, accept and commit."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int32
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int32
 
 from kdtree_jax.decode.choose import choose_tokens
-from kdtree_jax.decode.commit import emit, extend_caches
+from kdtree_jax.decode.commit import emit, extend_caches, extend_drafter_cache
 from kdtree_jax.decode.state import DecodeState, Rows, Status
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Caches, Weights
@@ -29,13 +31,52 @@ class RoundResult(NamedTuple):
 def run_round(
     weights: Weights, state: DecodeState, shape: TreeShape
 ) -> tuple[DecodeState, RoundResult]:
-    caches, (rows, result) = weights.run_sharded(partial(_round, shape), *state)
+    caches, (rows, result, _) = weights.run_sharded(partial(_round, shape, False), *state)
     return DecodeState(caches, rows), result
 
 
+def run_rounds[Kept](
+    weights: Weights,
+    state: DecodeState,
+    shape: TreeShape,
+    count: int,
+    keep: Callable[[Rows, RoundResult], Kept],
+) -> tuple[DecodeState, Kept]:
+    """Stacks what `keep` takes from each round.
+
+    Plain rounds do not read the drafter's cache, so it catches up once, after the last.
+    """
+    postponed = shape.budget == 0 and bool(weights.tap_ids)
+
+    def step(state: DecodeState, _: None) -> tuple[DecodeState, tuple[Kept, Array | None]]:
+        caches, (rows, result, taps) = weights.run_sharded(
+            partial(_round, shape, postponed), *state
+        )
+        roots = jnp.stack(taps)[:, :, 0] if postponed else None
+        return DecodeState(caches, rows), (keep(rows, result), roots)
+
+    (caches, rows), (kept, taps) = lax.scan(step, state, length=count)
+    if taps is not None:
+        inputs = rows._replace(lengths=state.rows.lengths), taps, rows.lengths - state.rows.lengths
+        caches, _ = weights.run_sharded(_catch_up, caches, inputs)
+    return DecodeState(caches, rows), kept
+
+
+def _catch_up(
+    weights: Weights,
+    caches: Caches,
+    inputs: tuple[Rows, Float[Array, "rounds taps B hidden"], Int32[Array, "B"]],
+) -> tuple[Caches, None]:
+    """A row that has ended stays so, which puts its tokens in the first rounds."""
+    rows, taps, counts = inputs
+    by_layer = jnp.unstack(jnp.moveaxis(taps, 0, 2))
+    return extend_drafter_cache(weights, caches, rows, by_layer, counts), None
+
+
 def _round(
-    shape: TreeShape, weights: Weights, caches: Caches, rows: Rows
-) -> tuple[Caches, tuple[Rows, RoundResult]]:
+    shape: TreeShape, postponed: bool, weights: Weights, caches: Caches, rows: Rows
+) -> tuple[Caches, tuple[Rows, RoundResult, Sequence[Float[Array, "B N hidden"]]]]:
+    """Also returns the path's taps. If `postponed`, the drafter's cache does not get them."""
     target, backend = weights.target, weights.target.runtime.kernel_backend
     running = rows.status == Status.RUNNING
     lengths = jnp.where(running, rows.lengths, 0)  # so that an idle row reads no page
@@ -58,11 +99,12 @@ def _round(
         proposed, target_rows, taps = jax.tree.map(partial(_on_path, path), per_node)
         offered = jnp.where(running, accepted.commit_len, 0)
         rows, counts = emit(rows, proposed, offered)
-        caches, rows = extend_caches(weights, caches, rows, target_rows, taps, counts)
+        due = () if postponed else taps
+        caches, rows = extend_caches(weights, caches, rows, target_rows, due, counts)
 
     emitted = jnp.arange(shape.longest_path) < counts[:, None]
     tokens, path = jnp.where(emitted, proposed.tokens, PAD), jnp.where(emitted, path, PAD)
-    return caches, (rows, RoundResult(tokens, counts, path, tree))
+    return caches, (rows, RoundResult(tokens, counts, path, tree), taps)
 
 
 def _draft(

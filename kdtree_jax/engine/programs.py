@@ -17,7 +17,7 @@ from jax.stages import Compiled
 from jaxtyping import Array, Int32
 
 from kdtree_jax.decode.prefill import prefill_chunk
-from kdtree_jax.decode.round import RoundResult, run_round
+from kdtree_jax.decode.round import RoundResult, run_rounds
 from kdtree_jax.decode.state import DecodeState, Rows, new_rows
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Caches, Weights
@@ -167,17 +167,15 @@ def _pass(
     if not sampled:
         state = state._replace(rows=given._replace(sampler=None, logprobs=None))
 
-    def step(state: DecodeState, _: None) -> tuple[DecodeState, tuple[Report, RoundResult | None]]:
-        if isinstance(size, TreeShape):
-            state, result = run_round(weights, state, size)
-            report = make_report(state.rows, result.counts, result.path)
-            return state, (report, result if with_trees else None)
-        state = prefill_chunk(weights, state, size)
-        no_path = jnp.zeros_like(state.status)[:, None]
-        return state, (make_report(state.rows, state.output_lengths, no_path), None)
+    def keep(rows: Rows, result: RoundResult) -> tuple[Report, RoundResult | None]:
+        return make_report(rows, result.counts, result.path), result if with_trees else None
 
-    passes = rounds if isinstance(size, TreeShape) else 1
-    (caches, rows), (reports, results) = lax.scan(step, state, length=passes)
+    if isinstance(size, TreeShape):
+        (caches, rows), (reports, results) = run_rounds(weights, state, size, rounds, keep)
+    else:
+        (caches, rows), results = prefill_chunk(weights, state, size), None
+        no_path = jnp.zeros_like(rows.status)[:, None]
+        reports = make_report(rows, rows.output_lengths, no_path)[None]
     if not sampled:  # rows keep their sampler, so that a batch can change programs between rounds
         rows = rows._replace(sampler=given.sampler, logprobs=given.logprobs)
     return DecodeState(caches, rows), reports, results
