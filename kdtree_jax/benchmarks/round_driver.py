@@ -84,11 +84,7 @@ class Driver:
         rows = self.run(job, self.new_rows(job))
         if job.rounds is None:
             return Seconds(statistics.median(self._prompt_seconds(job) for _ in range(_REPEATS)))
-        rows, start = self.run(job, rows), time.perf_counter()
-        for _ in range(_TIMED):
-            rows = self._dispatch(job, rows)
-        self._check(job)
-        wall, queued, dispatches = (time.perf_counter() - start) / _TIMED, [], []
+        (rows, wall), queued, dispatches = self._pipelined(job, self.run(job, rows)), [], []
         for _ in range(_REPEATS):
             start, rows = time.perf_counter(), self._dispatch(job, rows)
             dispatches.append(time.perf_counter() - start)
@@ -138,6 +134,16 @@ class Driver:
         rows, start = self.new_rows(job), time.perf_counter()
         self.run(job, rows)
         return time.perf_counter() - start
+
+    def _pipelined(self, job: Job, rows: Rows) -> tuple[Rows, float]:
+        """The mean time from one dispatch's end to the next one's, with one sent ahead as in the
+        engine. The device's wait for the very first is no part of a round."""
+        rows, ends = self._dispatch(job, rows), []
+        for _ in range(_TIMED + 1):
+            earlier, rows = self._result.counts, self._dispatch(job, rows)
+            ends.append(_time_when_ready(earlier))
+        self._check(job)
+        return rows, (ends[-1] - ends[0]) / _TIMED
 
     def _behind_a_delay(self, job: Job, rows: Rows) -> tuple[Rows, float]:
         with ThreadPoolExecutor(1) as watcher:

@@ -1,6 +1,7 @@
 """The parts of the GPU benchmarks that a CPU can check. Nothing here asserts on time."""
 
 import json
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -47,6 +48,26 @@ def test_a_round_is_timed_and_plotted(toy_target, toy_drafter, tmp_path, monkeyp
     assert "Memory floor" in (tmp_path / "round.svg").read_text()
     with pytest.raises(UserError, match="--plot must name"):
         bench.main(["round", "--plot", str(tmp_path / "missing" / "round.svg")])
+
+
+@pytest.mark.parametrize(("host", "period"), [(10, 24), (32, 32)])
+def test_a_rounds_time_is_the_slower_of_host_and_device(host, period, monkeypatch):
+    """On a made-up clock, where a dispatch's 24 of device time start when the host has sent it."""
+    clock = SimpleNamespace(now=0, device_free=0)
+    driver = SimpleNamespace(_check=lambda job: None)
+
+    def dispatch(job, rows):
+        clock.now += host
+        clock.device_free = max(clock.now, clock.device_free) + 24
+        driver._result = SimpleNamespace(counts=clock.device_free)
+
+    def wait(end):
+        clock.now = max(clock.now, end)
+        return clock.now
+
+    driver._dispatch = dispatch
+    monkeypatch.setattr(round_driver, "_time_when_ready", wait)
+    assert round_driver.Driver._pipelined(driver, None, None) == (None, period)
 
 
 def test_the_heap_baseline_builds_the_reference_tree():
