@@ -1,4 +1,4 @@
-"""One round: draft, build, verify, accept and commit."""
+"""A round: draft, build, verify, accept and commit."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
