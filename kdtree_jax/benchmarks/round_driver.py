@@ -45,7 +45,7 @@ class Job(NamedTuple):
 
     @property
     def rounds(self) -> int | None:
-        return None if isinstance(self.size, int) else GPU_ROUNDS
+        return None if isinstance(self.size, int) else GPU_ROUNDS.at(self.size.budget)
 
     @property
     def uses_drafter(self) -> bool:

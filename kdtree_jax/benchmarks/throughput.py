@@ -198,7 +198,7 @@ def _without_reads(
     rows = prefilled(engine, tasks, PREFILL_CHUNK, sampled=sampled)
     state = jax.block_until_ready(DecodeState(engine.caches, rows))
     start = time.perf_counter()
-    for _ in range(0, rounds, engine.programs.rounds):
+    for _ in range(0, rounds, engine.programs.rounds.at(shape.budget)):
         before = time.perf_counter()
         state = engine.programs.run(state, shape, sampled=sampled)[0]
         dispatches.append(time.perf_counter() - before)

@@ -1,4 +1,4 @@
-"""Chooses each round's tree budget for the most tokens a second. It has no clock of its own."""
+"""Chooses each step's tree budget for the most tokens a second. It has no clock of its own."""
 
 from bisect import bisect_right
 from collections import defaultdict, deque
@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
+from kdtree_jax.engine.sizes import ONE_ROUND, Rounds
+
 _FIRST_TRIES = 2  # a program's first run is slow
-_SETTLING = 16  # rounds; a shorter situation, as when a batch drains, is not worth timing
-_PATIENCE = 64  # rounds; hosts share their times only now and then
+_SETTLING = 16  # steps; a shorter situation, as when a batch drains, is not worth timing
+_PATIENCE = 64  # steps; hosts share their times only now and then
 _MEMORY = 1 - 1 / 64  # the share of the acceptance counts that outlives a round
 _PROBE_ALLOWANCE = 0.015  # the share of the time that may be lost to budgets that look worse
-_LEAST_PROBE_COST = 0.12  # in rounds, so that near-equal budgets are not probed all the time
+_LEAST_PROBE_COST = 0.12  # in steps, so that near-equal budgets are not probed all the time
 _CONTEXT_STEP = 1024
 
 
@@ -42,38 +44,36 @@ class _Timing:
     """Of one budget in one situation."""
 
     tries: int = 0
-    last_round: int = 0
+    last_step: int = 0
     samples: deque[float] = field(default_factory=lambda: deque(maxlen=5))
 
     def needs_a_try(self, now: int) -> bool:
         """A try in which every request ends brings no time."""
-        return self.tries < _FIRST_TRIES or (
-            not self.samples and now - self.last_round >= _PATIENCE
-        )
+        return self.tries < _FIRST_TRIES or (not self.samples and now - self.last_step >= _PATIENCE)
 
     @property
     def seconds(self) -> float:
-        """Near the fastest, since a disturbance only ever adds time."""
+        """Of a round. Near the fastest, since a disturbance only ever adds time."""
         return max(sorted(self.samples)[len(self.samples) // 4], 1e-9)
 
 
 class BudgetPolicy:
     """Times are kept for each situation. Acceptance belongs to the text, so all share it.
 
-    Results may arrive any number of rounds late. Equal calls give equal choices.
+    Results may arrive any number of steps late. Equal calls give equal choices.
     """
 
-    def __init__(self, budgets: Sequence[int]) -> None:
-        self._budgets = sorted(budgets)
+    def __init__(self, budgets: Sequence[int], rounds: Rounds = ONE_ROUND) -> None:
+        self._budgets, self._rounds = sorted(budgets), rounds
         self._timings = defaultdict[tuple[Situation, int], _Timing](_Timing)
         self._last_timed: dict[Hashable, dict[int, _Timing]] = {}  # by program
         # For each budget, the tokens that it and the next smaller one got from the same rounds.
         self._paired = dict.fromkeys(self._budgets[1:], (0.0, 0.0))
-        self._rounds, self._allowance = 0, 0.0
+        self._steps, self._allowance = 0, 0.0
 
     def choose(self, situation: Situation, offered: Sequence[int]) -> int:
         timings = {budget: self._timings[situation, budget] for budget in offered}
-        untried = [budget for budget in offered if timings[budget].needs_a_try(self._rounds)]
+        untried = [budget for budget in offered if timings[budget].needs_a_try(self._steps)]
         earlier = self._last_timed.get(situation.program)
         if earlier and sum(timing.tries for timing in timings.values()) < _SETTLING:
             rates = self._rates(earlier)
@@ -83,9 +83,9 @@ class BudgetPolicy:
         else:
             budget = self._best_or_probe(timings)
             self._last_timed[situation.program] = timings
-        self._rounds += 1
+        self._steps += 1
         timings[budget].tries += 1
-        timings[budget].last_round = self._rounds
+        timings[budget].last_step = self._steps
         return budget
 
     def add_time(self, situation: Situation, budget: int, seconds: float) -> None:
@@ -112,9 +112,9 @@ class BudgetPolicy:
         rates = self._rates(timings)
         best = max(rates, key=rates.__getitem__)
         others = (budget for budget in rates if budget != best)
-        stalest = min(others, key=lambda budget: timings[budget].last_round, default=best)
-        slowdown = timings[stalest].seconds / timings[best].seconds
-        lost = slowdown * (1 - rates[stalest] / rates[best])
+        stalest = min(others, key=lambda budget: timings[budget].last_step, default=best)
+        probe, usual = (timings[each].seconds * self._rounds.at(each) for each in (stalest, best))
+        lost = probe / usual * (1 - rates[stalest] / rates[best])
         self._allowance += _PROBE_ALLOWANCE
         if self._allowance < max(lost, _LEAST_PROBE_COST):
             return best

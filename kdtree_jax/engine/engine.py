@@ -63,7 +63,7 @@ class Engine:
         self.programs = Programs(
             weights, self.caches, max_model_len, rounds=sizes.rounds, with_trees=bool(observer)
         )
-        self.policy = BudgetPolicy([shape.budget for shape in sizes.shapes])
+        self.policy = BudgetPolicy([shape.budget for shape in sizes.shapes], sizes.rounds)
         self.drafted_rows = self.accepted_drafts = 0  # over all rounds that had a tree
         self._weights, self._sizes, self._observer = weights, sizes, observer
         self._pages, self._max_model_len = pages, max_model_len
@@ -203,7 +203,7 @@ class Engine:
             self._count_acceptance(step.budget, report, live)
             # Rounds in which every row had ended are cheap, and would flatter their budget.
             rounds = max(len(rows[row].counts) for row in live)
-            if rounds == self._sizes.rounds and len(self._sizes.shapes) > 1:
+            if rounds == len(step.reports) and len(self._sizes.shapes) > 1:
                 self._times.add((step.situation, step.budget), seconds / rounds)
         for row, request in live.items():
             if rows[row].status not in (Status.PREFILL, Status.RUNNING):

@@ -25,6 +25,7 @@ from kdtree_jax.engine.compiler import start_compiling
 from kdtree_jax.engine.report import Report, Reports, make_report
 from kdtree_jax.engine.request import Request
 from kdtree_jax.engine.rows import row_inputs
+from kdtree_jax.engine.sizes import Rounds
 
 # A prefill chunk's length, or a round's tree.
 Pass = int | TreeShape
@@ -38,7 +39,13 @@ class Programs:
     """Counts compile time apart. `sampled` picks the programs that hold the sampler."""
 
     def __init__(
-        self, weights: Weights, caches: Caches, max_model_len: int, *, rounds: int, with_trees: bool
+        self,
+        weights: Weights,
+        caches: Caches,
+        max_model_len: int,
+        *,
+        rounds: Rounds,
+        with_trees: bool,
     ) -> None:
         self.compile_seconds, self.rounds = 0.0, rounds
         self._row_inputs = partial(row_inputs, weights, max_model_len)
@@ -60,7 +67,7 @@ class Programs:
         return program(rows, np.array(slot, np.int32), new)
 
     def run(self, state: DecodeState, size: Pass, *, sampled: bool) -> Outcome:
-        """One prefill chunk, or `rounds` rounds."""
+        """One prefill chunk, or a step's rounds."""
         return self._wait(self._pass(len(state.status), size, sampled))(self._arrays, state)
 
     def prepare(
@@ -95,10 +102,11 @@ class Programs:
             return self._started[key]
         state = DecodeState(self._cache_shapes, self._row_shapes(batch))
         placed = jax.tree.map(lambda shape: shape.sharding, state)
+        rounds = self.rounds.at(size.budget) if isinstance(size, TreeShape) else 0
         return self._start(
             *key,
             lambda: (self._shapes(self._arrays), state),
-            static=(self._structure, size, self.rounds, sampled, self._with_trees),
+            static=(self._structure, size, rounds, sampled, self._with_trees),
             donated=(1,),
             out_shardings=(placed, self._replicated, self._replicated),
             concurrent=isinstance(size, TreeShape) and batch * (size.budget + 1) in _FEW_NODES,

@@ -1,6 +1,7 @@
 """The few static sizes that an engine compiles programs for."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kdtree_jax.decode.prefill import GPU_PREFILL_CHUNK, PREFILL_CHUNK
 from kdtree_jax.decode.tree_shape import TreeShape
@@ -11,12 +12,26 @@ from pallas_kernels.attention.geometry import PAGE_SIZE
 # every node and compiles slowly, so it gets one small tree.
 GPU_BUDGETS = 0, 7, 15, 31
 CPU_BUDGETS = 0, 7
-# Handing a GPU a program with a model's many arrays can take longer than running one round.
-GPU_ROUNDS = 4
 # A larger pass is bound by arithmetic, so doubling its trees cannot pay.
 _MOST_USEFUL_NODES = 1024
 # Up to here, short chunks cost about as much as one long chunk that is mostly padding.
 _SHORT_PROMPT = 4 * PREFILL_CHUNK
+
+
+class Rounds(NamedTuple):
+    """In one step, which is one dispatch."""
+
+    with_a_tree: int
+    plain: int
+
+    def at(self, budget: int) -> int:
+        return self.with_a_tree if budget else self.plain
+
+
+# Handing a GPU a program with a model's many arrays can take longer than running one round. Plain
+# rounds are shorter, so it takes more of them to hide that.
+GPU_ROUNDS = Rounds(with_a_tree=4, plain=8)
+ONE_ROUND = Rounds(1, 1)
 
 
 @dataclass(frozen=True)
@@ -24,7 +39,7 @@ class Sizes:
     shapes: tuple[TreeShape, ...]  # by rising budget; a fixed budget is a single one
     chunks: tuple[int, ...]  # of prefill, rising
     max_num_seqs: int
-    rounds: int = 1  # in one dispatch
+    rounds: Rounds = ONE_ROUND
 
     @classmethod
     def make(
@@ -33,7 +48,8 @@ class Sizes:
         chunks = [PREFILL_CHUNK]
         if on_gpu and context > _SHORT_PROMPT:
             chunks.append(min(GPU_PREFILL_CHUNK, pages_for(context) * PAGE_SIZE))
-        return cls(tuple(sorted(shapes)), tuple(chunks), max_num_seqs, GPU_ROUNDS if on_gpu else 1)
+        rounds = GPU_ROUNDS if on_gpu else ONE_ROUND
+        return cls(tuple(sorted(shapes)), tuple(chunks), max_num_seqs, rounds)
 
     @property
     def tokens_a_pass(self) -> int:

@@ -32,7 +32,7 @@ def test_a_round_is_timed_and_plotted(toy_target, toy_drafter, tmp_path, monkeyp
         [(job, run)] = work.items()
         run()
         return {
-            job: Window([Kernel("build_tree", 0, 1000), Kernel("experts_down", 1, 2000)] * 4, {})
+            job: Window([Kernel("build_tree", 0, 1000), Kernel("experts_down", 1, 2000)] * 8, {})
         }
 
     monkeypatch.setattr(timing, "require_gpu", lambda: None)

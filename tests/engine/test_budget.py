@@ -8,7 +8,7 @@ import pytest
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.engine.budget import BudgetPolicy, pacing_rows, situation_of
 from kdtree_jax.engine.pipeline import Pipeline
-from kdtree_jax.engine.sizes import GPU_BUDGETS, Sizes
+from kdtree_jax.engine.sizes import GPU_BUDGETS, GPU_ROUNDS, Sizes
 
 # A round's time at each budget.
 CPU = {0: 1.0, 7: 3.0}
@@ -64,6 +64,19 @@ def test_it_leaves_budget_zero_when_drafts_improve_and_returns_when_they_fail(co
     for skill in (0, 0.95, 0):
         simulate(policy, costs, skill, 400)
         assert simulate(policy, costs, skill, 1000) > 0.95
+
+
+@pytest.mark.parametrize(("path", "best"), [([0], 0), ([0, 1, 2, 3], 7)])
+def test_probes_take_their_allowance_though_steps_differ_in_length(path, best):
+    costs, tokens, seconds = {0: 1.0, 7: 2.0}, 0, 0.0
+    policy = BudgetPolicy(costs, GPU_ROUNDS)
+    for _ in range(10_000):
+        budget = policy.choose(ONE_ROW, list(costs))
+        for _ in range(GPU_ROUNDS.at(budget)):
+            policy.add_nodes(budget, nodes := path[: budget + 1])
+            tokens, seconds = tokens + len(nodes), seconds + costs[budget]
+        policy.add_time(ONE_ROW, budget, costs[budget])
+    assert 1 - tokens / seconds / (len(path) / costs[best]) == pytest.approx(0.015, abs=0.002)
 
 
 def test_a_budget_whose_first_tries_brought_no_time_is_tried_again():

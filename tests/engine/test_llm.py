@@ -9,6 +9,7 @@ from kdtree_jax import LLM, SamplingParams
 from kdtree_jax.engine import engine
 from kdtree_jax.engine.engine import NonFiniteLogitsError
 from kdtree_jax.engine.programs import Programs
+from kdtree_jax.engine.sizes import Rounds
 from kdtree_jax.errors import UserError
 from kdtree_jax.llm.setup import Setup
 from kdtree_jax.loading.blueprint import ModelOptions
@@ -221,7 +222,10 @@ def test_several_rounds_in_a_dispatch_change_nothing(scripted_llm, outputs, perf
             (c.token_ids, c.finish_reason, c.stats.rounds) for c in llm.generate(PROMPTS, params)
         ]
 
-    assert run(scripted_llm(outputs, rounds=2)) == run(perfect)
+    expected = run(perfect)
+    assert run(scripted_llm(outputs, rounds=Rounds(2, 3))) == expected
+    auto = scripted_llm(outputs, tree_budget="auto", rounds=Rounds(2, 3))
+    assert [each[:2] for each in run(auto)] == [each[:2] for each in expected]
 
 
 def test_acceptance_stuck_at_one_gets_a_warning(scripted_llm, outputs, perfect):

@@ -12,6 +12,7 @@ from kdtree_jax.decode.state import DecodeState
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine import compiler, program_files, programs
 from kdtree_jax.engine.request import Request
+from kdtree_jax.engine.sizes import ONE_ROUND
 from kdtree_jax.layers.moe import Router
 from tests.support import commands
 
@@ -32,7 +33,7 @@ def folder(tmp_path, monkeypatch):
 
 def prefilled(weights):
     caches = weights.allocate_caches(1)
-    steps = programs.Programs(weights, caches, 64, rounds=1, with_trees=False)
+    steps = programs.Programs(weights, caches, 64, rounds=ONE_ROUND, with_trees=False)
     rows = steps.new_rows([Request([5, 6, 7], SamplingParams(), 1, pages=[0])])
     state = steps.run(DecodeState(caches, rows), 8, sampled=False)[0]
     assert caches.target[0].is_deleted()

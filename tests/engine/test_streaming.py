@@ -7,6 +7,7 @@ import pytest
 
 from kdtree_jax import load_tokenizer
 from kdtree_jax.engine import engine
+from kdtree_jax.engine.sizes import Rounds
 from tests.support.requests import PROMPTS, TWENTY
 
 
@@ -43,7 +44,7 @@ def test_a_stop_string_ends_one_row_and_frees_its_pages_for_the_next(perfect, ou
 
 
 def test_rounds_after_a_stop_string_do_not_count(scripted_llm, perfect, outputs, decode):
-    llms, rounds = (perfect, scripted_llm(outputs, rounds=2)), set()
+    llms, rounds = (perfect, scripted_llm(outputs, rounds=Rounds(2, 3))), set()
     for end in range(2, 19):
         params = replace(TWENTY, stop=decode(outputs[1][end - 2 : end]))
         one, two = (llm.generate([PROMPTS[1]], params)[0] for llm in llms)
