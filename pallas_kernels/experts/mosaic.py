@@ -44,10 +44,12 @@ def choose_tiles(routing: Routing, hidden: int, width: int) -> tuple[Tiles, Tile
 
 
 def _fit_slots(largest: Tiles, members: float) -> Tiles:
-    """Most experts have about the average of tokens. The others get a body with more slots."""
+    """Most experts have about the average of tokens, and get one of up to two bodies that just fit
+    them. The others get a body with more slots."""
     usual = math.ceil(members / SLOTS)
     slots = min(usual + 2, largest.slots)  # which fill a thread's registers
-    return largest._replace(slots=slots, fewer_slots=(max(usual, 2),) if usual < slots else ())
+    fewer = range(max(usual - 1, 2), min(max(usual, 2) + 1, slots))
+    return largest._replace(slots=slots, fewer_slots=tuple(fewer))
 
 
 @jax.jit

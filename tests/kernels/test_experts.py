@@ -56,10 +56,11 @@ def test_scales_far_from_one(exponent, lanes_backend):
     assert_close(routed_experts(*others, down, backend=lanes_backend) / 2.0**exponent, bundle)
 
 
-def test_experts_with_few_and_with_many_tokens(lanes_backend):
-    """One expert's tokens fit the usual slots, one's need more, and one's take two passes."""
-    bundle = fixtures.experts_bundle(np.random.RandomState(0), 60, 1, 7, 128, 128)
-    bundle["expert_ids"] = np.repeat(np.int32([1, 2, 3]), [5, 20, 35])[:, None]
+@pytest.mark.parametrize("counts", [(5, 20, 35), (16, 17, 24, 25, 41)], ids=str)
+def test_experts_with_few_and_with_many_tokens(counts, lanes_backend):
+    """The counts reach each of the kernel's bodies, and the last takes two passes."""
+    bundle = fixtures.experts_bundle(np.random.RandomState(0), sum(counts), 1, 7, 128, 128)
+    bundle["expert_ids"] = np.repeat(np.arange(1, len(counts) + 1, dtype=np.int32), counts)[:, None]
     inputs = (bundle[name] for name in ("x", "expert_ids", "routing_weights"))
     stacked = {name: array for name, array in bundle.items() if "_proj." in name}
     bundle["out"] = ref_experts.routed_experts(*inputs, stacked)
