@@ -1,7 +1,7 @@
 """DDTree speculative decoding for Kimi K2.6 in JAX."""
 
 from kdtree_jax.decode.loop import decode_round, generate_tokens, prefill
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.state import Status
 from kdtree_jax.engine.completion import Completion
 from kdtree_jax.llm import LLM, load

@@ -10,13 +10,13 @@ from tqdm import tqdm
 from kdtree_jax.cli import command, model_flags, prompts, prompts_file, results
 from kdtree_jax.cli.command import note, say
 from kdtree_jax.cli.show_tree import tree_printer
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.completion import Completion
 from kdtree_jax.errors import UserError
 from kdtree_jax.llm.job import Task
 from kdtree_jax.llm.runner import Runner
 from kdtree_jax.llm.setup import Setup
-from kdtree_jax.tokenizer.chat import Message
+from kdtree_jax.text.chat import Message
 
 _NEEDS = {"device_memory": "dry_run", "output": "prompts_file", "resume": "output"}
 

@@ -16,7 +16,7 @@ ORDER = [
     {"llm"},
     {"engine"},
     {"loading"},
-    {"decode", "tokenizer"},
+    {"decode", "text"},
     {"drafters"},
     {"targets"},
     {"layers"},

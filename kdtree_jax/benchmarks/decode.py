@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kdtree_jax.cli.model_flags import make_setup
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.completion import Completion
 from kdtree_jax.errors import UserError, require_int
 from kdtree_jax.llm.runner import Runner

@@ -13,7 +13,7 @@ import numpy as np
 from kdtree_jax.benchmarks.kernel_cases import Case, cases
 from kdtree_jax.benchmarks.timing import Ceilings, busy, profile, repeating, require_gpu
 from kdtree_jax.cli.command import note
-from kdtree_jax.engine.compiler import GPU_COMPILER_OPTIONS
+from kdtree_jax.engine.compile.compiler import GPU_COMPILER_OPTIONS
 
 _CALLS = 24
 _TOLERANCE = 2e-2  # between two bfloat16 results, each within 1e-2 of the truth

@@ -11,7 +11,7 @@ from kdtree_jax.benchmarks.direct import prefilled
 from kdtree_jax.benchmarks.rank_zero import act_as_rank_zero, add_mock_flag
 from kdtree_jax.cli.command import note
 from kdtree_jax.cli.model_flags import make_setup
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.state import DecodeState, Status
 from kdtree_jax.engine.engine import Engine
 from kdtree_jax.errors import UserError
@@ -55,8 +55,8 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
 def _exercise(engine: Engine, setup: Setup) -> None:
     """Fills every slot, and runs the largest passes with the sampler on. Mocked collectives return
     garbage, which may end a row as non-finite, so this ignores the tokens and keeps all running."""
-    programs, rng, slots = engine.programs, np.random.default_rng(0), setup.sizes.max_num_seqs
-    chunk, shape = setup.sizes.chunks[-1], setup.sizes.shapes_for(slots)[-1]
+    programs, rng, slots = engine.programs, np.random.default_rng(0), setup.buckets.max_num_seqs
+    chunk, shape = setup.buckets.chunks[-1], setup.buckets.shapes_for(slots)[-1]
     programs.prepare(slots, [chunk], [shape], sampled=True)
     params = SamplingParams(max_tokens=_ROUNDS * shape.longest_path, temperature=1, top_p=0.95)
     size = slots, min(chunk, setup.plan.max_model_len // 2)

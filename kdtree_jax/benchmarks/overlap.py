@@ -12,7 +12,7 @@ from kdtree_jax.benchmarks.decode import held_out_prompts
 from kdtree_jax.benchmarks.round_inputs import expected_experts, moe_blocks, with_stand_ins
 from kdtree_jax.cli.model_flags import make_setup
 from kdtree_jax.decode.loop import decode_round, prefill
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.errors import UserError, require_int
 from kdtree_jax.layers.moe import Router
 from kdtree_jax.training.corpus import DEFAULT_SOURCES

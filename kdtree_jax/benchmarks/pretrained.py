@@ -12,7 +12,7 @@ from tqdm import tqdm
 from kdtree_jax.benchmarks.pretrained_baseline import TransformersModel
 from kdtree_jax.benchmarks.pretrained_prompts import PROMPTS
 from kdtree_jax.cli.model_flags import make_setup
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.errors import require_int
 from kdtree_jax.llm.job import Task
 from kdtree_jax.llm.runner import Runner

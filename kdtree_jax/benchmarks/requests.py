@@ -11,7 +11,7 @@ import jax
 import psutil
 
 from kdtree_jax.cli.model_flags import make_setup
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.errors import require_int
 from kdtree_jax.layers.cache import pages_for
 from kdtree_jax.llm.job import Task
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
     # Compiled programs take memory, so both batch sizes are compiled first.
     brief = Task([0], SamplingParams(max_tokens=2, logprobs=True))
-    for batch in 1, setup.sizes.max_num_seqs:
+    for batch in 1, setup.buckets.max_num_seqs:
         list(runner.complete([brief] * batch))
     for count in most // 10, most:
         sampled = [index for index in range(count) if index % len(_SETTINGS)]

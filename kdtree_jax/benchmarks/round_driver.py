@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.state import DecodeState, Rows, Status
 from kdtree_jax.decode.weights import Weights
+from kdtree_jax.engine.buckets import GPU_ROUNDS
 from kdtree_jax.engine.programs import Pass, Programs
 from kdtree_jax.engine.request import Request
-from kdtree_jax.engine.sizes import GPU_ROUNDS
 from kdtree_jax.layers.cache import pages_for
 
 _TIMED, _REPEATS = 8, 3  # dispatches

@@ -14,9 +14,9 @@ from jaxtyping import Array, Bool, Float, Float32, Int32, Shaped
 
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.drafters.dflash import DFlash
+from kdtree_jax.layers.embed_head import Head
 from kdtree_jax.layers.moe import MoE, MoEConfig, Router
 from kdtree_jax.layers.runtime import Runtime
-from kdtree_jax.layers.vocabulary import Head
 from pallas_kernels.experts.packing import NO_EXPERT
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from kdtree_jax.benchmarks.round_inputs import moe_blocks
 from kdtree_jax.benchmarks.timing import Kernel
 from kdtree_jax.decode.weights import Weights, cache_layouts
-from kdtree_jax.layers.weight import bytes_per_device, named_weights
+from kdtree_jax.layers.parameter import bytes_per_device, named_parameters
 
 STAGES = "draft", "build", "experts", "attention", "products", "small ops", "accept", "commit"
 _VERIFY = {
@@ -39,7 +39,7 @@ def microseconds_by_stage(kernels: Iterable[Kernel], rounds: int | None) -> dict
 def bytes_read(weights: Weights, *, context: int, experts: int, drafts: bool) -> float:
     """On one device, by one request's round that touches `experts` in each layer."""
     target, shards = weights.target, weights.mesh.size
-    named = named_weights(target)
+    named = named_parameters(target)
     vocabulary = bytes_per_device(named["embed_tokens.weight"], shards)
     total: float = bytes_per_device(target, shards)
     if "lm_head.weight" in named:

@@ -22,7 +22,7 @@ from kdtree_jax.cli.command import note
 from kdtree_jax.cli.model_flags import make_setup
 from kdtree_jax.decode.prefill import GPU_PREFILL_CHUNK
 from kdtree_jax.decode.tree_shape import TreeShape
-from kdtree_jax.engine.sizes import GPU_BUDGETS
+from kdtree_jax.engine.buckets import GPU_BUDGETS
 from kdtree_jax.errors import require_int
 
 _ROOM = 256  # for the tokens that the timed rounds add

@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.state import sampler_of
-from kdtree_jax.engine.compiler import compiler_options
+from kdtree_jax.engine.compile.compiler import compiler_options
 from kdtree_jax.errors import require_int
 from kdtree_jax.layers.runtime import Runtime
-from kdtree_jax.layers.sampling import sample_tokens
+from kdtree_jax.layers.sampler import sample_tokens
 
 _NODES = 1, 8, 32, 256
 _CALLS = 100

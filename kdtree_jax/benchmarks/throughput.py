@@ -18,7 +18,7 @@ from kdtree_jax.benchmarks.direct import prefilled
 from kdtree_jax.cli.model_flags import make_setup
 from kdtree_jax.cli.prompts import token_ids as integers
 from kdtree_jax.decode.prefill import PREFILL_CHUNK
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.state import DecodeState
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.engine.completion import Completion
@@ -93,7 +93,7 @@ def _setup(args: argparse.Namespace, batch: int) -> Setup:
 
 def _greedy_cases(setup: Setup) -> list[Case]:
     """Larger trees cannot help a useless drafter."""
-    shapes = setup.sizes.shapes_for(setup.sizes.max_num_seqs)
+    shapes = setup.buckets.shapes_for(setup.buckets.max_num_seqs)
     auto = [*map(_tree, shapes[1:]), Case("auto", "real", shapes)]
     if setup.blueprint.draft_source is not None:
         auto += [case._replace(drafter="useless") for case in (auto[0], auto[-1])]
@@ -125,9 +125,9 @@ def _prepare(
         weights["useless"] = replace(real, drafter=with_random_weights(real.drafter, real.mesh))
     runners = []
     for case in cases:
-        sizes = replace(setup.sizes, shapes=case.shapes)
-        runners.append(Runner(replace(setup, sizes=sizes), weights=weights[case.drafter]))
-        runners[-1].engine.programs.prepare(batch, sizes.chunks, case.shapes, sampled=sampled)
+        buckets = replace(setup.buckets, shapes=case.shapes)
+        runners.append(Runner(replace(setup, buckets=buckets), weights=weights[case.drafter]))
+        runners[-1].engine.programs.prepare(batch, buckets.chunks, case.shapes, sampled=sampled)
 
     room = min(PREFILL_CHUNK, setup.plan.max_model_len - args.max_tokens)
     params = SamplingParams(max_tokens=args.max_tokens, ignore_eos=True)

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.errors import UserError
 from kdtree_jax.llm.job import Task
 from kdtree_jax.llm.setup import Prompt, Setup
-from kdtree_jax.tokenizer.chat import Message, text_messages
+from kdtree_jax.text.chat import Message, text_messages
 
 DEMO_PROMPT = "def read_config(path):\n"
 

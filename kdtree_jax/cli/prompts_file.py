@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kdtree_jax.cli.prompts import decode_text, make_chat_task, make_task
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import parse_json, read_file
 from kdtree_jax.llm.job import Task

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import jax
 
 from kdtree_jax.cli.command import note, say
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.completion import Completion
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import parse_json

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from kdtree_jax.cli.command import note
 from kdtree_jax.decode.round import RoundResult
 from kdtree_jax.engine.engine import RoundObserver
-from kdtree_jax.tokenizer import Tokenizer
+from kdtree_jax.text import Tokenizer
 
 
 def tree_printer(tokenizer: Tokenizer | None) -> RoundObserver:

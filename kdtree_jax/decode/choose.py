@@ -2,8 +2,8 @@
 
 from jaxtyping import Array, Float, Int32
 
-from kdtree_jax.layers.sampling import Choice, Sampler, sample_tokens
-from kdtree_jax.layers.vocabulary import greedy_tokens
+from kdtree_jax.layers.embed_head import greedy_tokens
+from kdtree_jax.layers.sampler import Choice, Sampler, sample_tokens
 from kdtree_jax.targets.protocol import Target
 
 

@@ -1,4 +1,4 @@
-"""Makes a pass permanent: appends tokens to the output, and rows to the caches."""
+"""Makes a pass permanent: appends tokens to the output, and entries to the caches."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from kdtree_jax.decode.state import Rows, Status
 from kdtree_jax.decode.weights import Caches, Weights
 from kdtree_jax.layers.cache import append
-from kdtree_jax.layers.sampling import Choice
+from kdtree_jax.layers.sampler import Choice
 
 
 def emit(
@@ -49,12 +49,12 @@ def extend_caches(
     weights: Weights,
     caches: Caches,
     rows: Rows,
-    target_rows: Sequence[Float[Array, "B N width"]],
+    target_kv: Sequence[Float[Array, "B N width"]],
     taps: Sequence[Float[Array, "B N hidden"]],
     counts: Int32[Array, "B"],
 ) -> tuple[Caches, Rows]:
     """Caches the first `counts` of N consecutive tokens that the target has processed."""
-    target = append(caches.target, target_rows, rows.page_table, rows.lengths, counts)
+    target = append(caches.target, target_kv, rows.page_table, rows.lengths, counts)
     caches = extend_drafter_cache(weights, caches._replace(target=target), rows, taps, counts)
     return caches, rows._replace(lengths=rows.lengths + counts)
 
@@ -70,7 +70,7 @@ def extend_drafter_cache(
     if weights.drafter is None or not taps:
         return caches
     positions = rows.lengths[:, None] + jnp.arange(taps[0].shape[1], dtype=jnp.int32)
-    new = weights.drafter.context_rows(taps, positions)
+    new = weights.drafter.context_kv(taps, positions)
     return caches._replace(
         drafter=append(caches.drafter, new, rows.page_table, rows.lengths, counts)
     )

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int, Int32, Shaped
 
 from kdtree_jax.decode.prefill import GPU_PREFILL_CHUNK, PREFILL_CHUNK, prefill_chunk
 from kdtree_jax.decode.round import run_round
-from kdtree_jax.decode.sampling import Sampling, SamplingParams, one_for_each
+from kdtree_jax.decode.sampling_params import Sampling, SamplingParams, one_for_each
 from kdtree_jax.decode.state import DecodeState, Status, new_rows, sampler_of, stop_table
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights

@@ -9,7 +9,7 @@ from kdtree_jax.decode.choose import choose_tokens
 from kdtree_jax.decode.commit import emit, extend_caches
 from kdtree_jax.decode.state import DecodeState, Rows, Status, window
 from kdtree_jax.decode.weights import Caches, Weights
-from kdtree_jax.layers.cache import View
+from kdtree_jax.layers.cache import AttentionMetadata
 
 PREFILL_CHUNK = 128
 # A pass of any size reads nearly every expert, so a GPU needs this many tokens to be kept busy.
@@ -27,8 +27,8 @@ def _prefill_chunk(chunk: int, weights: Weights, caches: Caches, rows: Rows) -> 
     left = jnp.where(rows.status == Status.PREFILL, rows.prompt_lengths - rows.lengths, 0)
     counts = jnp.minimum(left, chunk)
     token_ids = window(rows.tokens, rows.lengths, counts, chunk)
-    view = View.of_sequence(rows.page_table, rows.lengths, chunk)
-    out = target(token_ids, caches.target, view, weights.tap_ids)
+    metadata = AttentionMetadata.of_sequence(rows.page_table, rows.lengths, chunk)
+    out = target(token_ids, caches.target, metadata, weights.tap_ids)
 
     last = jnp.take_along_axis(out.hidden, counts[:, None, None] - 1, 1, mode="clip")
     choice = choose_tokens(target, last, (rows.lengths + counts)[:, None], rows.sampler)
@@ -36,5 +36,5 @@ def _prefill_chunk(chunk: int, weights: Weights, caches: Caches, rows: Rows) -> 
     # A row that fails here needs no cache. Asking puts every write after the last read, and
     # without that order XLA copies each layer's whole cache.
     kept = jnp.where(prompt_done & ~choice.valid[:, 0], 0, counts)
-    caches, rows = extend_caches(weights, caches, rows, out.rows, out.taps, kept)
+    caches, rows = extend_caches(weights, caches, rows, out.kv, out.taps, kept)
     return caches, emit(rows, choice, offered=prompt_done.astype(jnp.int32))[0]

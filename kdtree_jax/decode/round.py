@@ -14,7 +14,7 @@ from kdtree_jax.decode.commit import emit, extend_caches, extend_drafter_cache
 from kdtree_jax.decode.state import DecodeState, Rows, Status
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Caches, Weights
-from kdtree_jax.layers.cache import View
+from kdtree_jax.layers.cache import AttentionMetadata
 from pallas_kernels import Tree, accept_tree, build_tree
 from pallas_kernels.trees import PAD
 
@@ -88,19 +88,19 @@ def _round(
         tree = build_tree(log_probs, token_ids, roots, budget=shape.budget, backend=backend)
     with jax.named_scope("verify"):
         node_ids = jnp.where(running[:, None], tree.node_token_ids, PAD)
-        view = View(rows.page_table, lengths, tree.node_depths, tree.visibility)
-        out = target(node_ids, caches.target, view, weights.tap_ids)
-        choice = choose_tokens(target, out.hidden, view.positions + 1, rows.sampler)
+        metadata = AttentionMetadata(rows.page_table, lengths, tree.node_depths, tree.visibility)
+        out = target(node_ids, caches.target, metadata, weights.tap_ids)
+        choice = choose_tokens(target, out.hidden, metadata.positions + 1, rows.sampler)
     with jax.named_scope("accept"):
         accepted = accept_tree(tree, choice.tokens, backend=backend)
         path = accepted.accepted_path[:, : shape.longest_path]
     with jax.named_scope("commit"):
-        per_node = choice, out.rows, out.taps
-        proposed, target_rows, taps = jax.tree.map(partial(_on_path, path), per_node)
+        per_node = choice, out.kv, out.taps
+        proposed, target_kv, taps = jax.tree.map(partial(_on_path, path), per_node)
         offered = jnp.where(running, accepted.commit_len, 0)
         rows, counts = emit(rows, proposed, offered)
         due = () if postponed else taps
-        caches, rows = extend_caches(weights, caches, rows, target_rows, due, counts)
+        caches, rows = extend_caches(weights, caches, rows, target_kv, due, counts)
 
     emitted = jnp.arange(shape.longest_path) < counts[:, None]
     tokens, path = jnp.where(emitted, proposed.tokens, PAD), jnp.where(emitted, path, PAD)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32, Shaped
 
-from kdtree_jax.decode.sampling import SamplingParams, seed_words
+from kdtree_jax.decode.sampling_params import SamplingParams, seed_words
 from kdtree_jax.decode.weights import Caches, Weights
 from kdtree_jax.errors import UserError
-from kdtree_jax.layers.sampling import Sampler
+from kdtree_jax.layers.sampler import Sampler
 from pallas_kernels.trees import PAD
 
 

@@ -9,8 +9,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 from kdtree_jax.drafters.protocol import Drafter
 from kdtree_jax.layers.cache import Cache, CacheLayout
+from kdtree_jax.layers.parameter import partition_specs
 from kdtree_jax.layers.runtime import per_shard
-from kdtree_jax.layers.weight import partition_specs
 from kdtree_jax.targets.protocol import Target
 from pallas_kernels.accept import accept_tree_backend
 from pallas_kernels.tree_build import build_tree_backend

@@ -8,16 +8,16 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from kdtree_jax.drafters.dflash_config import DFlashConfig
-from kdtree_jax.layers.cache import Cache, CacheLayout, View
-from kdtree_jax.layers.dense import Linear, RMSNorm, SwiGLU
+from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout
+from kdtree_jax.layers.embed_head import top_log_probs
 from kdtree_jax.layers.gqa import GQA
+from kdtree_jax.layers.linear import Linear, RMSNorm, SwiGLU
 from kdtree_jax.layers.runtime import Runtime
-from kdtree_jax.layers.vocabulary import top_log_probs
 from kdtree_jax.targets.protocol import Target
 from pallas_kernels.attention import grouped_attention
 from pallas_kernels.top_logits import top_logits_backend
 
-# (layer index, queries, the block's own rows) -> mixed values. Training has no paged cache.
+# (layer index, queries, the block's own cache entries) -> mixed values. Training has no paged cache.
 Attend = Callable[
     [int, Float[Array, "B Q heads head_dim"], Float[Array, "B Q width"]],
     Float[Array, "B Q heads head_dim"],
@@ -45,7 +45,7 @@ class DFlash(nnx.Module):
         self.layers = nnx.List(DFlashLayer(config, runtime) for _ in config.layers)
         self.norm = RMSNorm(hidden, eps, dtype)
 
-    def context_rows(
+    def context_kv(
         self, taps: Sequence[Float[Array, "B N hidden"]], positions: Int32[Array, "B N"]
     ) -> tuple[Float[Array, "B N width"], ...]:
         share = self.fc.weight.shape[1]
@@ -53,7 +53,7 @@ class DFlash(nnx.Module):
         ours = lax.dynamic_slice_in_dim(jnp.concatenate(taps, -1), start, share, -1)
         context = self.hidden_norm(self.runtime.all_reduce(self.fc(ours)))
         # Every layer reads the same context, and it skips their input norms.
-        return tuple(layer.self_attn.rows(context, positions) for layer in self.layers)
+        return tuple(layer.self_attn.kv(context, positions) for layer in self.layers)
 
     def propose(
         self,
@@ -64,17 +64,17 @@ class DFlash(nnx.Module):
         lengths: Int32[Array, "B"],
         topk: int,
     ) -> tuple[Float32[Array, "B D K"], Int32[Array, "B D K"]]:
-        view = View.of_sequence(page_table, lengths, self.config.block_size)
+        metadata = AttentionMetadata.of_sequence(page_table, lengths, self.config.block_size)
 
-        def attend(index: int, q: Array, rows: Array) -> Array:
+        def attend(index: int, q: Array, kv: Array) -> Array:
             window, causal = self.config.layers[index]
-            visibility = view.visibility if causal else jnp.ones_like(view.visibility)
-            context = cache[index], page_table, lengths, visibility, view.depths
+            visibility = metadata.visibility if causal else jnp.ones_like(metadata.visibility)
+            context = cache[index], page_table, lengths, visibility, metadata.depths
             backend = self.runtime.kernel_backend
-            return grouped_attention(q, rows, *context, window=window, backend=backend)
+            return grouped_attention(q, kv, *context, window=window, backend=backend)
 
         block = self.block_ids(jnp.take_along_axis(tokens, lengths[:, None], 1)[:, 0])
-        hidden = self.denoise(target.embed(block), view.positions, attend)
+        hidden = self.denoise(target.embed(block), metadata.positions, attend)
         # Slot j predicts its own position, and slot 0 is known already.
         return top_log_probs(target.logits(hidden[:, 1:]), topk, self.runtime)
 
@@ -87,8 +87,8 @@ class DFlash(nnx.Module):
     ) -> Float[Array, "B Q hidden"]:
         for index, layer in enumerate(self.layers):
             attention, normed = layer.self_attn, layer.input_layernorm(x)
-            q, rows = attention.queries(normed, positions), attention.rows(normed, positions)
-            x += self.runtime.all_reduce(attention.output(attend(index, q, rows)))
+            q, kv = attention.queries(normed, positions), attention.kv(normed, positions)
+            x += self.runtime.all_reduce(attention.output(attend(index, q, kv)))
             x += self.runtime.all_reduce(layer.mlp(layer.post_attention_layernorm(x)))
         return self.norm(x)
 

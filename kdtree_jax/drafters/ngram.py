@@ -76,7 +76,7 @@ class Ngram(nnx.Module):
         keys, ends = lax.top_k(keys, min(self.config.voters, places))
         return keys.astype(jnp.int32) // places, ends
 
-    def context_rows(
+    def context_kv(
         self, taps: Sequence[Float[Array, "B N hidden"]], positions: Int32[Array, "B N"]
     ) -> tuple[Float[Array, "B N width"], ...]:
         return ()

@@ -32,10 +32,10 @@ class Drafter(Protocol):
 
     def kernel_backends(self) -> dict[str, str]: ...
 
-    def context_rows(
+    def context_kv(
         self, taps: Sequence[Float[Array, "B N hidden"]], positions: Int32[Array, "B N"]
     ) -> tuple[Float[Array, "B N width"], ...]:
-        """Each layer's cache rows for tokens that the target has processed."""
+        """Each layer's cache entries for tokens that the target has processed."""
 
     def propose(
         self,

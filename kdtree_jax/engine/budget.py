@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from kdtree_jax.engine.sizes import ONE_ROUND, Rounds
+from kdtree_jax.engine.buckets import ONE_ROUND, Rounds
 
 _FIRST_TRIES = 2  # a program's first run is slow
-_SETTLING = 16  # steps; a shorter situation, as when a batch drains, is not worth timing
+_SETTLING = 16  # steps; a shorter workload, as when a batch drains, is not worth timing
 _PATIENCE = 64  # steps; hosts share their times only now and then
 _MEMORY = 1 - 1 / 64  # the share of the acceptance counts that outlives a round
 _PROBE_ALLOWANCE = 0.015  # the share of the time that may be lost to budgets that look worse
@@ -18,7 +18,7 @@ _LEAST_PROBE_COST = 0.12  # in steps, so that near-equal budgets are not probed 
 _CONTEXT_STEP = 1024
 
 
-class Situation(NamedTuple):
+class Workload(NamedTuple):
     """Rounds of one program cost alike while their rows and contexts stay within a doubling."""
 
     program: Hashable
@@ -26,10 +26,10 @@ class Situation(NamedTuple):
     context_doublings: int
 
 
-def situation_of(program: Hashable, contexts: Sequence[int]) -> Situation:
+def workload_of(program: Hashable, contexts: Sequence[int]) -> Workload:
     rows = len(contexts)
     context = sum(contexts) // rows // _CONTEXT_STEP
-    return Situation(program, (rows - 1).bit_length(), context.bit_length())
+    return Workload(program, (rows - 1).bit_length(), context.bit_length())
 
 
 def pacing_rows(tokens_left: Mapping[int, int], *, others_wait: bool) -> list[int]:
@@ -41,7 +41,7 @@ def pacing_rows(tokens_left: Mapping[int, int], *, others_wait: bool) -> list[in
 
 @dataclass
 class _Timing:
-    """Of one budget in one situation."""
+    """Of one budget in one workload."""
 
     tries: int = 0
     last_step: int = 0
@@ -58,23 +58,23 @@ class _Timing:
 
 
 class BudgetPolicy:
-    """Times are kept for each situation. Acceptance belongs to the text, so all share it.
+    """Times are kept for each workload. Acceptance belongs to the text, so all share it.
 
     Results may arrive any number of steps late. Equal calls give equal choices.
     """
 
     def __init__(self, budgets: Sequence[int], rounds: Rounds = ONE_ROUND) -> None:
         self._budgets, self._rounds = sorted(budgets), rounds
-        self._timings = defaultdict[tuple[Situation, int], _Timing](_Timing)
+        self._timings = defaultdict[tuple[Workload, int], _Timing](_Timing)
         self._last_timed: dict[Hashable, dict[int, _Timing]] = {}  # by program
         # For each budget, the tokens that it and the next smaller one got from the same rounds.
         self._paired = dict.fromkeys(self._budgets[1:], (0.0, 0.0))
         self._steps, self._allowance = 0, 0.0
 
-    def choose(self, situation: Situation, offered: Sequence[int]) -> int:
-        timings = {budget: self._timings[situation, budget] for budget in offered}
+    def choose(self, workload: Workload, offered: Sequence[int]) -> int:
+        timings = {budget: self._timings[workload, budget] for budget in offered}
         untried = [budget for budget in offered if timings[budget].needs_a_try(self._steps)]
-        earlier = self._last_timed.get(situation.program)
+        earlier = self._last_timed.get(workload.program)
         if earlier and sum(timing.tries for timing in timings.values()) < _SETTLING:
             rates = self._rates(earlier)
             budget = max(rates, key=rates.__getitem__)
@@ -82,14 +82,14 @@ class BudgetPolicy:
             budget = max(untried or offered)
         else:
             budget = self._best_or_probe(timings)
-            self._last_timed[situation.program] = timings
+            self._last_timed[workload.program] = timings
         self._steps += 1
         timings[budget].tries += 1
         timings[budget].last_step = self._steps
         return budget
 
-    def add_time(self, situation: Situation, budget: int, seconds: float) -> None:
-        self._timings[situation, budget].samples.append(seconds)
+    def add_time(self, workload: Workload, budget: int, seconds: float) -> None:
+        self._timings[workload, budget].samples.append(seconds)
 
     def add_nodes(self, budget: int, accepted: Iterable[int]) -> None:
         """Counts one round's accepted nodes, for the rows that no stop or limit cut short.

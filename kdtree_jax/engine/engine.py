@@ -15,17 +15,17 @@ from typing import NamedTuple
 import jax
 
 from kdtree_jax.decode.round import RoundResult
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.state import DecodeState, Rows, Status
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.budget import BudgetPolicy, Situation, pacing_rows, situation_of
+from kdtree_jax.engine.buckets import Buckets
+from kdtree_jax.engine.budget import BudgetPolicy, Workload, pacing_rows, workload_of
 from kdtree_jax.engine.hosts import SharedTimes, shared_random
 from kdtree_jax.engine.pipeline import Pipeline
 from kdtree_jax.engine.programs import Programs
 from kdtree_jax.engine.report import Reports, RowReport, StepReport, read_reports
 from kdtree_jax.engine.request import Request
 from kdtree_jax.engine.scheduler import Scheduler
-from kdtree_jax.engine.sizes import Sizes
 from kdtree_jax.layers.cache import pages_for
 
 # Called for each request after each round, with that request's row of the result.
@@ -43,7 +43,7 @@ class _Step(NamedTuple):
     requests: dict[int, Request]  # by row
     reports: Reports
     budget: int | None = None  # None for prefill
-    situation: Situation | None = None
+    workload: Workload | None = None
     result: RoundResult | None = None
 
 
@@ -53,7 +53,7 @@ class Engine:
     def __init__(
         self,
         weights: Weights,
-        sizes: Sizes,
+        buckets: Buckets,
         *,
         pages: int,
         max_model_len: int,
@@ -61,15 +61,15 @@ class Engine:
     ) -> None:
         self.caches = weights.allocate_caches(pages)
         self.programs = Programs(
-            weights, self.caches, max_model_len, rounds=sizes.rounds, with_trees=bool(observer)
+            weights, self.caches, max_model_len, rounds=buckets.rounds, with_trees=bool(observer)
         )
-        self.policy = BudgetPolicy([shape.budget for shape in sizes.shapes], sizes.rounds)
+        self.policy = BudgetPolicy([shape.budget for shape in buckets.shapes], buckets.rounds)
         self.drafted_rows = self.accepted_drafts = 0  # over all rounds that had a tree
-        self._weights, self._sizes, self._observer = weights, sizes, observer
+        self._weights, self._buckets, self._observer = weights, buckets, observer
         self._pages, self._max_model_len = pages, max_model_len
         self._seeds = shared_random()
         self._prepared: set[tuple[int, bool]] = set()
-        self._times = SharedTimes[tuple[Situation, int]]()
+        self._times = SharedTimes[tuple[Workload, int]]()
         self._clear()
 
     def request(self, prompt_ids: list[int], params: SamplingParams) -> Request:
@@ -112,7 +112,7 @@ class Engine:
             self._share_times()
 
     def _clear(self) -> None:
-        self.scheduler = Scheduler(self._sizes.max_num_seqs, self._pages)
+        self.scheduler = Scheduler(self._buckets.max_num_seqs, self._pages)
         self._pipeline = Pipeline[_Step](self._clock)
         # Each is a batch of one, with its count of cached tokens, until its prompt is done.
         self._prefilling: dict[int, tuple[Rows | None, int]] = {}
@@ -136,13 +136,13 @@ class Engine:
         """Widens the batch to hold every running request, and compiles what it could need."""
         narrow = 0 if self._batch is None else len(self._batch.status)
         size, programs = (
-            max(narrow, self._sizes.batch_for(max(self.scheduler.running))),
+            max(narrow, self._buckets.batch_for(max(self.scheduler.running))),
             self.programs,
         )
         if (size, self._sampled) not in self._prepared:
             self._collect()  # a round that ended while this compiles would seem to take no time
-            shapes = self._sizes.shapes_for(size)
-            programs.prepare(size, self._sizes.chunks, shapes, sampled=self._sampled)
+            shapes = self._buckets.shapes_for(size)
+            programs.prepare(size, self._buckets.chunks, shapes, sampled=self._sampled)
             programs.finish_compiling()
             self._prepared.add((size, self._sampled))
         if size > narrow:
@@ -155,7 +155,7 @@ class Engine:
 
     def _prefill_chunk(self, slot: int) -> _Step:
         request, (row, cached) = self.scheduler.running[slot], self._prefilling.pop(slot)
-        chunk = self._sizes.chunk_for(len(request.prompt_ids) - cached)
+        chunk = self._buckets.chunk_for(len(request.prompt_ids) - cached)
         state = DecodeState(self.caches, row or self.programs.new_rows([request]))
         (self.caches, row), reports, _ = self.programs.run(state, chunk, sampled=self._sampled)
         reports.copy_to_host_async()
@@ -184,14 +184,14 @@ class Engine:
         assert self._batch is not None
         size = len(self._batch.status)
         contexts = [len(r.prompt_ids) + len(r.output_ids) for r in self._decoding.values()]
-        situation = situation_of((size, self._sampled), contexts)
-        shapes = {shape.budget: shape for shape in self._sizes.shapes_for(size)}
-        budget = self.policy.choose(situation, list(shapes))
+        workload = workload_of((size, self._sampled), contexts)
+        shapes = {shape.budget: shape for shape in self._buckets.shapes_for(size)}
+        budget = self.policy.choose(workload, list(shapes))
         (self.caches, self._batch), reports, result = self.programs.run(
             DecodeState(self.caches, self._batch), shapes[budget], sampled=self._sampled
         )
         reports.copy_to_host_async()
-        return _Step(dict(self._decoding), reports, budget, situation, result)
+        return _Step(dict(self._decoding), reports, budget, workload, result)
 
     def _collect(self, leave: int = 0) -> None:
         while len(self._pipeline.steps) > leave:
@@ -199,12 +199,12 @@ class Engine:
 
     def _read(self, step: _Step, report: StepReport, seconds: float) -> None:
         live, rows, result = _live(step), report.rows(), jax.device_get(step.result)
-        if live and step.budget is not None and step.situation is not None:
+        if live and step.budget is not None and step.workload is not None:
             self._count_acceptance(step.budget, report, live)
             # Rounds in which every row had ended are cheap, and would flatter their budget.
             rounds = max(len(rows[row].counts) for row in live)
-            if rounds == len(step.reports) and len(self._sizes.shapes) > 1:
-                self._times.add((step.situation, step.budget), seconds / rounds)
+            if rounds == len(step.reports) and len(self._buckets.shapes) > 1:
+                self._times.add((step.workload, step.budget), seconds / rounds)
         for row, request in live.items():
             if rows[row].status not in (Status.PREFILL, Status.RUNNING):
                 self._decoding = {s: r for s, r in self._decoding.items() if r is not request}
@@ -222,7 +222,7 @@ class Engine:
         if budget:
             self.accepted_drafts += report.accepted_drafts(list(live))
             self.drafted_rows += report.uncut_rounds(list(live))
-        if len(self._sizes.shapes) > 1:
+        if len(self._buckets.shapes) > 1:
             left = {row: self._tokens_left(request) for row, request in live.items()}
             rows = pacing_rows(left, others_wait=bool(self.scheduler.waiting))
             for nodes in report.accepted_nodes(rows):
@@ -232,8 +232,8 @@ class Engine:
         if self._times.needs_idle_devices:
             self._collect()
             jax.block_until_ready((self.caches, self._batch))
-        for (situation, budget), seconds in self._times.share():
-            self.policy.add_time(situation, budget, seconds)
+        for (workload, budget), seconds in self._times.share():
+            self.policy.add_time(workload, budget, seconds)
 
     def _clock(self) -> float:
         """Wall time that stands still while a program compiles."""

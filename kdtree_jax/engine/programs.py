@@ -21,11 +21,11 @@ from kdtree_jax.decode.round import RoundResult, run_rounds
 from kdtree_jax.decode.state import DecodeState, Rows, new_rows
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Caches, Weights
-from kdtree_jax.engine.compiler import start_compiling
+from kdtree_jax.engine.buckets import Rounds
+from kdtree_jax.engine.compile.compiler import start_compiling
 from kdtree_jax.engine.report import Report, Reports, make_report
 from kdtree_jax.engine.request import Request
 from kdtree_jax.engine.rows import row_inputs
-from kdtree_jax.engine.sizes import Rounds
 
 # A prefill chunk's length, or a round's tree.
 Pass = int | TreeShape

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from kdtree_jax.decode.sampling import SamplingParams, seed_words
+from kdtree_jax.decode.sampling_params import SamplingParams, seed_words
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine.request import Request
 from kdtree_jax.layers.cache import pages_for
-from kdtree_jax.layers.sampling import Sampler
+from kdtree_jax.layers.sampler import Sampler
 
 
 def row_inputs(

@@ -15,7 +15,7 @@ Pages = Float[Array, "pages 64 width"]
 Cache = tuple[Pages, ...]
 
 
-class View(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Where Q new tokens sit, and what they see besides the cached context."""
 
     page_table: Int32[Array, "B P"]
@@ -30,7 +30,7 @@ class View(NamedTuple):
     @classmethod
     def of_sequence(
         cls, page_table: Int32[Array, "B P"], lengths: Int32[Array, "B"], count: int
-    ) -> "View":
+    ) -> "AttentionMetadata":
         """`count` consecutive tokens under a causal mask."""
         depths = jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32), (len(lengths), count))
         return cls(page_table, lengths, depths, depths[:, :, None] >= depths[:, None, :])
@@ -41,7 +41,7 @@ class CacheLayout:
     layers: int
     width: int  # over all devices
     dtype: str
-    axis: str | None = None  # the logical axis of a row, if devices split it
+    axis: str | None = None  # the logical axis of an entry, if devices split it
 
     @property
     def spec(self) -> PartitionSpec:
@@ -63,19 +63,19 @@ def pages_for(tokens: int) -> int:
 
 def append(
     cache: Cache,
-    rows: Sequence[Float[Array, "B N width"]],
+    kv: Sequence[Float[Array, "B N width"]],
     page_table: Int32[Array, "B P"],
     lengths: Int32[Array, "B"],
     counts: Int32[Array, "B"],
 ) -> Cache:
-    """Writes each request's first `counts` rows after its `lengths` cached ones."""
+    """Writes each request's first `counts` entries after its `lengths` cached ones."""
 
     def write(pages: Pages, new: Array) -> Pages:
         index = jnp.arange(new.shape[1], dtype=jnp.int32)
         column, offset = jnp.divmod(lengths[:, None] + index, PAGE_SIZE)
         page = jnp.take_along_axis(page_table, column, 1, mode="clip")
-        # The other rows aim past the last page and are dropped, never clamped onto live ones.
+        # The other entries aim past the last page and are dropped, never clamped onto live ones.
         page = jnp.where(index < counts[:, None], page, len(pages))
         return pages.at[page, offset].set(new, mode="drop")
 
-    return tuple(write(pages, new) for pages, new in zip(cache, rows, strict=True))
+    return tuple(write(pages, new) for pages, new in zip(cache, kv, strict=True))

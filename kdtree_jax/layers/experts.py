@@ -3,8 +3,8 @@
 from flax import nnx
 from jaxtyping import Array, Float, Float32, Int32
 
+from kdtree_jax.layers.parameter import declare
 from kdtree_jax.layers.runtime import Runtime
-from kdtree_jax.layers.weight import declare
 from kdtree_jax.sharding import Axes
 from pallas_kernels.experts import Matrices, routed_experts
 from pallas_kernels.experts.packing import GROUP, PER_WORD, Packed

@@ -10,9 +10,9 @@ from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float
 
-from kdtree_jax.layers.dense import Linear, SwiGLU
+from kdtree_jax.layers.linear import Linear, SwiGLU
+from kdtree_jax.layers.parameter import with_values
 from kdtree_jax.layers.runtime import per_shard
-from kdtree_jax.layers.weight import with_values
 from kdtree_jax.sharding import is_split, partition_spec
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int32
 
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers.cache import CacheLayout
-from kdtree_jax.layers.dense import Linear, RMSNorm
+from kdtree_jax.layers.linear import Linear, RMSNorm
 from kdtree_jax.layers.rope import Rope
 from kdtree_jax.layers.runtime import Runtime
 from pallas_kernels.attention import attention_backend
@@ -70,11 +70,11 @@ class GQA(nnx.Module):
     ) -> Float[Array, "B Q heads head_dim"]:
         return self.queries_from(self.q_proj(x), positions)
 
-    def rows(
+    def kv(
         self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"]
     ) -> Float[Array, "B Q width"]:
-        """Cache rows: for each of this shard's key-value heads, its key and then its value."""
-        return self.rows_from(self.k_proj(x), self.v_proj(x), positions)
+        """Cache entries: for each of this shard's key-value heads, its key and then its value."""
+        return self.kv_from(self.k_proj(x), self.v_proj(x), positions)
 
     def queries_from(
         self, q: Float[Array, "B Q q_width"], positions: Int32[Array, "B Q"]
@@ -82,7 +82,7 @@ class GQA(nnx.Module):
         q = self._heads(q)
         return self.config.rope.rotate(self.q_norm(q) if self.config.qk_norm else q, positions)
 
-    def rows_from(
+    def kv_from(
         self,
         k: Float[Array, "B Q kv_width"],
         v: Float[Array, "B Q kv_width"],
@@ -90,12 +90,12 @@ class GQA(nnx.Module):
     ) -> Float[Array, "B Q width"]:
         config, shards, k = self.config, self.runtime.shards, self._heads(k)
         keys = config.rope.rotate(self.k_norm(k) if config.qk_norm else k, positions)
-        rows = jnp.concatenate([keys, self._heads(v)], -1)
+        kv = jnp.concatenate([keys, self._heads(v)], -1)
         if not self.splits_kv:
             count = config.kv_heads_per_shard(shards)
             copies = self.runtime.shard_index() * count + lax.iota(jnp.int32, count)
-            rows = rows[:, :, copies * config.kv_heads // (count * shards)]
-        return rows.reshape(*rows.shape[:2], -1)
+            kv = kv[:, :, copies * config.kv_heads // (count * shards)]
+        return kv.reshape(*kv.shape[:2], -1)
 
     def output(self, mixed: Float[Array, "B Q heads head_dim"]) -> Float[Array, "B Q hidden"]:
         """This shard's part of the sum. The caller all-reduces it."""

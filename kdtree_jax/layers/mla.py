@@ -8,12 +8,12 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int32
 
 from kdtree_jax.fields import Fields
-from kdtree_jax.layers.cache import Pages, View
-from kdtree_jax.layers.dense import Linear, RMSNorm, einsum
+from kdtree_jax.layers.cache import AttentionMetadata, Pages
 from kdtree_jax.layers.fused import Fusable
+from kdtree_jax.layers.linear import Linear, RMSNorm, einsum
+from kdtree_jax.layers.parameter import declare, sharding_of
 from kdtree_jax.layers.rope import Rope
 from kdtree_jax.layers.runtime import Runtime
-from kdtree_jax.layers.weight import declare, sharding_of
 from pallas_kernels import verify_attention
 from pallas_kernels.attention.geometry import Geometry
 
@@ -73,27 +73,27 @@ class MLA(Fusable):
         self.sharing_input = "q_a_proj" if config.q_rank else "q_proj", "kv_a_proj_with_mqa"
 
     def __call__(
-        self, x: Float[Array, "B Q hidden"], pages: Pages, view: View
+        self, x: Float[Array, "B Q hidden"], pages: Pages, metadata: AttentionMetadata
     ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"]]:
-        """Returns this shard's part of the output, and the tokens' cache rows."""
+        """Returns this shard's part of the output, and the tokens' cache entries."""
         config = self.config
-        q, q_rotary, latent, key = self.queries_and_latents(x, view.positions)
-        rows = jnp.concatenate([latent, key], -1)
+        q, q_rotary, latent, key = self.queries_and_latents(x, metadata.positions)
+        kv = jnp.concatenate([latent, key], -1)
         key_up, value_up = self.up_projections()
         absorbed = einsum("bqhd,hdc->hbqc", q[..., : key_up.shape[1]], key_up)
         mixed = verify_attention(
             jnp.concatenate([jnp.moveaxis(absorbed, 0, 2), q_rotary], -1),
-            rows,
+            kv,
             pages,
-            view.page_table,
-            view.lengths,
-            view.visibility,
+            metadata.page_table,
+            metadata.lengths,
+            metadata.visibility,
             scale=config.geometry.scale,
             value_dim=config.kv_rank,
             backend=self.runtime.kernel_backend,
         )
         values = einsum("bqhc,hdc->bqhd", mixed, value_up)
-        return self.o_proj(values.reshape(*x.shape[:2], -1)), rows
+        return self.o_proj(values.reshape(*x.shape[:2], -1)), kv
 
     def queries_and_latents(
         self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"]

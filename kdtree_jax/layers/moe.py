@@ -11,11 +11,11 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers import int4
-from kdtree_jax.layers.dense import matmul
 from kdtree_jax.layers.experts import Experts
 from kdtree_jax.layers.fused import FeedForward
+from kdtree_jax.layers.linear import matmul
+from kdtree_jax.layers.parameter import declare
 from kdtree_jax.layers.runtime import Runtime
-from kdtree_jax.layers.weight import declare
 from pallas_kernels.route import route
 
 

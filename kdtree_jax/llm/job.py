@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.completion import Completion, Stats
 from kdtree_jax.engine.request import Request
-from kdtree_jax.tokenizer import Tokenizer
-from kdtree_jax.tokenizer.transcript import Transcript
+from kdtree_jax.text import Tokenizer
+from kdtree_jax.text.transcript import Transcript
 
 
 class Task(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kdtree_jax.decode.sampling import Sampling, SamplingParams, one_for_each
+from kdtree_jax.decode.sampling_params import Sampling, SamplingParams, one_for_each
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine.completion import Completion
 from kdtree_jax.errors import UserError
@@ -12,7 +12,7 @@ from kdtree_jax.llm.runner import Runner
 from kdtree_jax.llm.setup import Prompt, Setup
 from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.locate import ModelName
-from kdtree_jax.tokenizer.chat import Message
+from kdtree_jax.text.chat import Message
 from pallas_kernels.backends import Backend
 
 

@@ -36,7 +36,7 @@ class Runner:
         try:
             while True:
                 with self._lock:
-                    room = _LOOKAHEAD * self._setup.sizes.max_num_seqs - len(jobs)
+                    room = _LOOKAHEAD * self._setup.buckets.max_num_seqs - len(jobs)
                     jobs.extend(map(self._start, islice(tasks, room)))
                     if not jobs:
                         break

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
+from kdtree_jax.engine.buckets import CPU_BUDGETS, GPU_BUDGETS, Buckets
 from kdtree_jax.engine.engine import Engine, RoundObserver
-from kdtree_jax.engine.sizes import CPU_BUDGETS, GPU_BUDGETS, Sizes
 from kdtree_jax.errors import UserError, require_int
 from kdtree_jax.llm.job import Task
 from kdtree_jax.loading.blueprint import Blueprint, ModelOptions
 from kdtree_jax.loading.device_memory import DeviceMemory
 from kdtree_jax.loading.memory_plan import MemoryPlan
 from kdtree_jax.sharding import make_mesh
-from kdtree_jax.tokenizer import Tokenizer
-from kdtree_jax.tokenizer.chat import Message, text_messages
-from kdtree_jax.tokenizer.files import NO_TOKENIZER
+from kdtree_jax.text import Tokenizer
+from kdtree_jax.text.chat import Message, text_messages
+from kdtree_jax.text.files import NO_TOKENIZER
 from pallas_kernels.tree_build.frontier import MAX_BUDGET
 
 Prompt = str | Sequence[int]
@@ -29,7 +29,7 @@ Prompt = str | Sequence[int]
 @dataclass(frozen=True)
 class Setup:
     blueprint: Blueprint
-    sizes: Sizes
+    buckets: Buckets
     plan: MemoryPlan
 
     @classmethod
@@ -62,7 +62,7 @@ class Setup:
             memory = DeviceMemory.here(make_mesh(blueprint.target.runtime.shards).size)
         on_gpu = memory.fraction is not None
         budgets = (GPU_BUDGETS if on_gpu else CPU_BUDGETS) if fixed is None else (fixed,)
-        sizes = Sizes.make(
+        buckets = Buckets.make(
             {TreeShape.fit(b, draft_topk, blueprint.drafter, config.vocab_size) for b in budgets},
             context=max_model_len or config.max_positions,
             max_num_seqs=max_num_seqs,
@@ -73,19 +73,19 @@ class Setup:
             memory,
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
-            tokens_a_pass=sizes.tokens_a_pass,
+            tokens_a_pass=buckets.tokens_a_pass,
         )
-        return cls(blueprint, sizes, plan)
+        return cls(blueprint, buckets, plan)
 
     @property
     def shape(self) -> TreeShape:
         """The largest tree."""
-        return self.sizes.shapes[-1]
+        return self.buckets.shapes[-1]
 
     def make_engine(self, weights: Weights, observer: RoundObserver | None = None) -> Engine:
         return Engine(
             weights,
-            self.sizes,
+            self.buckets,
             pages=self.plan.pages,
             max_model_len=self.plan.max_model_len,
             observer=observer,

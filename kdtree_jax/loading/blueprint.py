@@ -20,7 +20,7 @@ from kdtree_jax.loading.transfer import load_onto, open_checkpoint
 from kdtree_jax.sharding import choose_shards, make_mesh
 from kdtree_jax.targets import read_target_config
 from kdtree_jax.targets.protocol import Target, TargetConfig
-from kdtree_jax.tokenizer import Tokenizer, read_tokenizer
+from kdtree_jax.text import Tokenizer, read_tokenizer
 from pallas_kernels.backends import BACKENDS, Backend
 
 DTYPES = ("auto", "bfloat16", "float32")

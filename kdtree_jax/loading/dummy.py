@@ -10,14 +10,14 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Int
 
 from kdtree_jax.layers import int4
-from kdtree_jax.layers.weight import Role, named_weights, sharding_of, with_values
+from kdtree_jax.layers.parameter import Role, named_parameters, sharding_of, with_values
 
 _INT4_DEVIATION = 4.6  # of levels spread evenly over -8 to 7
 
 
 def with_random_weights[M](model: M, mesh: Mesh, seed: int = 0) -> M:
     values = {}
-    for name, weight in named_weights(model).items():
+    for name, weight in named_parameters(model).items():
         name_seed = zlib.crc32(name.encode(), seed) % 2**31
         values[name] = _random(
             name_seed, weight.role, weight.shape, weight.dtype, sharding_of(weight, mesh)

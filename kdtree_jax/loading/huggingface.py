@@ -9,7 +9,7 @@ import numpy as np
 
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields
-from kdtree_jax.layers.weight import Weight, named_weights
+from kdtree_jax.layers.parameter import Parameter, named_parameters
 from kdtree_jax.loading.locate import Source
 from kdtree_jax.loading.safetensors_file import DTYPES, Stored, read_header, read_into
 from kdtree_jax.loading.stored import Loadable, NamedArrays, check_stored
@@ -23,7 +23,7 @@ _READ_BYTES = 2**25
 def expected_tensors(model: Loadable) -> dict[str, jax.ShapeDtypeStruct]:
     """Every tensor of a checkpoint for `model`, with the dtype that Moonshot publishes it in."""
     expected = {}
-    for name, weight in named_weights(model).items():
+    for name, weight in named_parameters(model).items():
         published = {"int4_words": "int32", "bias": "float32"}.get(weight.role, "bfloat16")
         struct = jax.ShapeDtypeStruct(_tensor_shape(weight), published)
         for tensor in _tensor_names(model, name, weight):
@@ -40,7 +40,7 @@ class HuggingFaceReader:
     """Checks every name against the index before it downloads a shard, and then every header."""
 
     def __init__(self, source: Source, model: Loadable) -> None:
-        self._model, self._weights = model, named_weights(model)
+        self._model, self._weights = model, named_parameters(model)
         files = _tensor_files(source)
         # weight_shape only repeats what the packed shape says, so it is not needed.
         needed = [name for name in expected_tensors(model) if not name.endswith(".weight_shape")]
@@ -83,15 +83,15 @@ class HuggingFaceReader:
                 yield name, array
 
 
-def _is_stacked(weight: Weight) -> bool:
+def _is_stacked(weight: Parameter) -> bool:
     return weight.axes[0] == "experts"
 
 
-def _tensor_shape(weight: Weight) -> tuple[int, ...]:
+def _tensor_shape(weight: Parameter) -> tuple[int, ...]:
     return weight.shape[1:] if _is_stacked(weight) else weight.shape
 
 
-def _tensor_names(model: Loadable, name: str, weight: Weight) -> Iterator[str]:
+def _tensor_names(model: Loadable, name: str, weight: Parameter) -> Iterator[str]:
     tensor = model.tensor_name(name)
     if _is_stacked(weight):
         yield from (tensor.replace(".experts.", f".experts.{e}.") for e in range(weight.shape[0]))

@@ -9,8 +9,8 @@ from pathlib import Path
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers.int4 import refuse_other_schemes
-from kdtree_jax.tokenizer import Tokenizer, read_tokenizer
-from kdtree_jax.tokenizer.files import NO_TOKENIZER, TOKENIZER_FILES
+from kdtree_jax.text import Tokenizer, read_tokenizer
+from kdtree_jax.text.files import NO_TOKENIZER, TOKENIZER_FILES
 
 ModelName = str | os.PathLike[str]
 

@@ -6,7 +6,7 @@ from kdtree_jax.decode.weights import cache_layouts
 from kdtree_jax.drafters import build_drafter
 from kdtree_jax.errors import UserError
 from kdtree_jax.layers.cache import pages_for
-from kdtree_jax.layers.weight import bytes_per_device
+from kdtree_jax.layers.parameter import bytes_per_device
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.loading.device_memory import COMMAND_FRACTION, DeviceMemory, fraction_variable
 from kdtree_jax.sharding import allowed_shards

@@ -9,7 +9,7 @@ import numpy as np
 
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields
-from kdtree_jax.layers.weight import named_weights
+from kdtree_jax.layers.parameter import named_parameters
 from kdtree_jax.loading.atomic import new_folder
 from kdtree_jax.loading.locate import DESCRIPTION_FILES, MANIFEST_FILE, Source
 from kdtree_jax.loading.stored import Loadable, NamedArrays, check_stored
@@ -50,7 +50,7 @@ class OrbaxReader:
             raise manifest.error("format_version", problem)
         parts = manifest.section("parts")
         self._parts = {source.folder / "weights" / p: parts.strings(p) for p in parts.values}
-        self._weights = named_weights(model)
+        self._weights = named_parameters(model)
         stored = {name for names in self._parts.values() for name in names}
         if odd := sorted(stored ^ set(self._weights)):
             problem = "has no place in" if odd[0] in stored else "is missing, but required by"

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kdtree_jax.errors import UserError
-from kdtree_jax.layers.weight import Weight
+from kdtree_jax.layers.parameter import Parameter
 
 NamedArrays = Iterator[tuple[str, np.ndarray]]
 
@@ -28,7 +28,11 @@ class Reader(Protocol):
 
 
 def check_stored(
-    where: str, shape: tuple[int, ...], dtype: np.dtype, weight: Weight, expected: tuple[int, ...]
+    where: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    weight: Parameter,
+    expected: tuple[int, ...],
 ) -> None:
     if shape != expected:
         raise UserError(

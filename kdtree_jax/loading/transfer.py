@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from kdtree_jax.errors import UserError
-from kdtree_jax.layers.weight import Weight, named_weights, sharding_of, with_values
+from kdtree_jax.layers.parameter import Parameter, named_parameters, sharding_of, with_values
 from kdtree_jax.loading.huggingface import HuggingFaceReader
 from kdtree_jax.loading.locate import Source
 from kdtree_jax.loading.orbax import OrbaxReader, is_orbax
@@ -24,7 +24,7 @@ def open_checkpoint(source: Source, model: Loadable) -> Reader:
 
 def with_progress(arrays: NamedArrays, model: Any, label: str, delay: float = 2) -> NamedArrays:
     """Shows a bar on process 0's stderr, if the work takes longer than `delay` seconds."""
-    weights = named_weights(model)
+    weights = named_parameters(model)
     total = sum(weight.size for weight in weights.values())
     layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
     quiet = jax.process_index() != 0
@@ -35,7 +35,7 @@ def with_progress(arrays: NamedArrays, model: Any, label: str, delay: float = 2)
 
 
 def load_onto[M](model: M, reader: Reader, mesh: Mesh, label: str) -> M:
-    weights, values = named_weights(model), {}
+    weights, values = named_parameters(model), {}
     arrays = with_progress(reader.arrays(), model, label)
     with ThreadPoolExecutor(1) as disk, ThreadPoolExecutor(len(mesh.local_devices)) as devices:
         # The next array is read while this one is copied to the devices.
@@ -47,7 +47,7 @@ def load_onto[M](model: M, reader: Reader, mesh: Mesh, label: str) -> M:
     return with_values(model, values)
 
 
-def _put(array: np.ndarray, weight: Weight, mesh: Mesh, pool: ThreadPoolExecutor) -> jax.Array:
+def _put(array: np.ndarray, weight: Parameter, mesh: Mesh, pool: ThreadPoolExecutor) -> jax.Array:
     # Some exports have float16 scales, which bfloat16 would round.
     dtype = array.dtype if weight.role == "int4_scales" else weight.dtype
     sharding = sharding_of(weight, mesh)

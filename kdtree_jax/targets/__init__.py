@@ -3,16 +3,16 @@
 from collections.abc import Callable
 
 from kdtree_jax.fields import Fields
-from kdtree_jax.targets.dense import DenseConfig
 from kdtree_jax.targets.kimi import KimiConfig
+from kdtree_jax.targets.llama import LlamaConfig
 from kdtree_jax.targets.protocol import TargetConfig
 
 _READERS: dict[str, Callable[[Fields], TargetConfig]] = {
     "kimi_k25": KimiConfig.from_config,
     "kimi_k2": KimiConfig.from_config,
     "deepseek_v3": KimiConfig.from_config,
-    "llama": DenseConfig.from_config,
-    "qwen3": DenseConfig.from_config,
+    "llama": LlamaConfig.from_config,
+    "qwen3": LlamaConfig.from_config,
 }
 
 

@@ -10,13 +10,13 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers import int4
-from kdtree_jax.layers.cache import Cache, CacheLayout, Pages, View
-from kdtree_jax.layers.dense import RMSNorm
+from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout, Pages
+from kdtree_jax.layers.embed_head import Embedding, Head
 from kdtree_jax.layers.fused import FeedForward
+from kdtree_jax.layers.linear import RMSNorm
 from kdtree_jax.layers.mla import MLA, MLAConfig
 from kdtree_jax.layers.moe import MoE, MoEConfig
 from kdtree_jax.layers.runtime import Runtime
-from kdtree_jax.layers.vocabulary import Embedding, Head
 from kdtree_jax.targets.protocol import TargetPass
 from pallas_kernels.attention import attention_backend
 from pallas_kernels.experts import routed_experts_backend
@@ -94,10 +94,14 @@ class KimiLayer(nnx.Module):
 
     @jax.jit  # so that equal layers are traced and lowered once
     def __call__(
-        self, x: Float[Array, "B Q hidden"], live: Bool[Array, "B Q"], pages: Pages, view: View
+        self,
+        x: Float[Array, "B Q hidden"],
+        live: Bool[Array, "B Q"],
+        pages: Pages,
+        metadata: AttentionMetadata,
     ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"]]:
-        attended, rows = self.self_attn(self.input_layernorm(x), pages, view)
-        return self.feed_forward(x + self.runtime.all_reduce(attended), live), rows
+        attended, kv = self.self_attn(self.input_layernorm(x), pages, metadata)
+        return self.feed_forward(x + self.runtime.all_reduce(attended), live), kv
 
     def feed_forward(
         self, x: Float[Array, "B Q hidden"], live: Bool[Array, "B Q"]
@@ -119,15 +123,19 @@ class Kimi(nnx.Module):
         self.lm_head = Head(config.vocab_size, config.hidden_size, runtime)
 
     def __call__(
-        self, token_ids: Int32[Array, "B Q"], cache: Cache, view: View, tap_ids: Sequence[int] = ()
+        self,
+        token_ids: Int32[Array, "B Q"],
+        cache: Cache,
+        metadata: AttentionMetadata,
+        tap_ids: Sequence[int] = (),
     ) -> TargetPass:
         x, live = self.embed(token_ids), token_ids >= 0
-        outputs, rows = [], []
+        outputs, kv = [], []
         for layer, pages in zip(self.layers, cache, strict=True):
-            x, layer_rows = layer(x, live, pages, view)
+            x, layer_kv = layer(x, live, pages, metadata)
             outputs.append(x)
-            rows.append(layer_rows)
-        return TargetPass(self.norm(x), tuple(outputs[index] for index in tap_ids), tuple(rows))
+            kv.append(layer_kv)
+        return TargetPass(self.norm(x), tuple(outputs[index] for index in tap_ids), tuple(kv))
 
     def embed(self, token_ids: Int32[Array, "*shape"]) -> Float[Array, "*shape hidden"]:
         return self.embed_tokens(token_ids)

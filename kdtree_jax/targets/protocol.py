@@ -5,14 +5,14 @@ from typing import NamedTuple, Protocol
 
 from jaxtyping import Array, Float, Float32, Int32
 
-from kdtree_jax.layers.cache import Cache, CacheLayout, View
+from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout
 from kdtree_jax.layers.runtime import Runtime
 
 
 class TargetPass(NamedTuple):
     hidden: Float[Array, "B Q hidden"]  # after the final norm
     taps: tuple[Float[Array, "B Q hidden"], ...]  # outputs of the tapped layers, with no norm
-    rows: tuple[Float[Array, "B Q width"], ...]  # each layer's cache rows
+    kv: tuple[Float[Array, "B Q width"], ...]  # each layer's cache entries
 
 
 class TargetConfig(Protocol):
@@ -48,7 +48,11 @@ class Target(Protocol):
     def runtime(self) -> Runtime: ...
 
     def __call__(
-        self, token_ids: Int32[Array, "B Q"], cache: Cache, view: View, tap_ids: Sequence[int] = ()
+        self,
+        token_ids: Int32[Array, "B Q"],
+        cache: Cache,
+        metadata: AttentionMetadata,
+        tap_ids: Sequence[int] = (),
     ) -> TargetPass:
         """Runs new tokens, of which -1 is padding. It writes nothing."""
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import tokenizers
 
 from kdtree_jax.errors import UserError
-from kdtree_jax.tokenizer.files import CONFIG_FILE, VOCABULARY_FILE
-from kdtree_jax.tokenizer.vocabulary import SPLIT_PATTERN, Vocabulary
+from kdtree_jax.text.files import CONFIG_FILE, VOCABULARY_FILE
+from kdtree_jax.text.tiktoken_vocabulary import SPLIT_PATTERN, Vocabulary
 
 _SPECIAL_TOKENS = ("[EOS]", "[MASK]")  # the last ids of the vocabulary
 _SAMPLE_FILES = 1000

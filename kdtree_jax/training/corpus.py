@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kdtree_jax.errors import UserError
-from kdtree_jax.tokenizer import Tokenizer
+from kdtree_jax.text import Tokenizer
 
 DEFAULT_SOURCES = ("stdlib", "numpy", "scipy")
 _HELD_OUT_ONE_IN = 40

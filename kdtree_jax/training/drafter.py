@@ -13,13 +13,13 @@ from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray
 from tqdm import trange
 
 from kdtree_jax.decode.loop import generate_tokens
-from kdtree_jax.decode.sampling import SamplingParams
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.state import Status
 from kdtree_jax.decode.weights import Caches, Weights
 from kdtree_jax.drafters.dflash import DFlash
 from kdtree_jax.drafters.dflash_config import DFlashConfig
 from kdtree_jax.errors import UserError
-from kdtree_jax.layers.cache import View
+from kdtree_jax.layers.cache import AttentionMetadata
 from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.loading.stored import NamedArrays
 from kdtree_jax.targets.protocol import Target
@@ -111,7 +111,7 @@ def block_logits(
     """What `propose` would score with each anchor as the newest token, all in one pass."""
     (batch, length), block = tokens.shape, drafter.config.block_size
     context_positions = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), tokens.shape)
-    context = drafter.context_rows(taps, context_positions)
+    context = drafter.context_kv(taps, context_positions)
     positions = (anchors[..., None] + jnp.arange(block, dtype=jnp.int32)).reshape(batch, -1)
     before_anchor = context_positions[:, None] < jnp.repeat(anchors, block, 1)[..., None]
     owner = jnp.arange(positions.shape[1]) // block
@@ -139,8 +139,8 @@ def _taps(
 ) -> tuple[Float[Array, "B T hidden"], ...]:
     def run(weights: Weights, caches: Caches, tokens: Array) -> tuple[Caches, tuple[Array, ...]]:
         nothing = jnp.zeros(len(tokens), jnp.int32)
-        view = View.of_sequence(nothing[:, None], nothing, tokens.shape[1])
-        return caches, weights.target(tokens, caches.target, view, tap_ids).taps
+        metadata = AttentionMetadata.of_sequence(nothing[:, None], nothing, tokens.shape[1])
+        return caches, weights.target(tokens, caches.target, metadata, tap_ids).taps
 
     return weights.run_sharded(run, weights.allocate_caches(pages=1), tokens)[1]
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float32, PRNGKeyArray
 
 from kdtree_jax.errors import UserError
-from kdtree_jax.layers.weight import named_weights, with_values
+from kdtree_jax.layers.parameter import named_parameters, with_values
 from kdtree_jax.loading.dummy import with_random_weights
 from kdtree_jax.sharding import make_mesh
 
@@ -34,7 +34,7 @@ class Schedule:
 
 def initial_parameters(model: Any, seed: int) -> Parameters:
     """Random values for a float32 model. Each block starts with a small say in the residual."""
-    weights = named_weights(with_random_weights(model, make_mesh(1), seed))
+    weights = named_parameters(with_random_weights(model, make_mesh(1), seed))
     outputs = ("o_proj.weight", "down_proj.weight")
     return {
         name: jax.device_get(weight[...]) * (0.2 if name.endswith(outputs) else 1)
@@ -43,7 +43,7 @@ def initial_parameters(model: Any, seed: int) -> Parameters:
 
 
 def as_model[M](model: M, parameters: Parameters) -> M:
-    weights = named_weights(model).items()
+    weights = named_parameters(model).items()
     return with_values(model, {name: parameters[name].astype(w.dtype) for name, w in weights})
 
 

@@ -9,11 +9,11 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray
 
-from kdtree_jax.layers.dense import einsum
+from kdtree_jax.layers.linear import einsum
 from kdtree_jax.layers.mla import MLA
 from kdtree_jax.layers.moe import MoE
+from kdtree_jax.layers.parameter import named_parameters
 from kdtree_jax.layers.runtime import Runtime
-from kdtree_jax.layers.weight import named_weights
 from kdtree_jax.loading.stored import NamedArrays
 from kdtree_jax.sharding import make_mesh
 from kdtree_jax.targets.kimi import Kimi, KimiConfig
@@ -61,7 +61,7 @@ class TargetTrainer:
 
     def export(self, parameters: Parameters) -> NamedArrays:
         quantize = jax.jit(packing.quantize)
-        for name, weight in named_weights(self._unpacked.build(Runtime("bfloat16"))).items():
+        for name, weight in named_parameters(self._unpacked.build(Runtime("bfloat16"))).items():
             if self._is_packed(name):
                 words, scales = jax.device_get(quantize(parameters[name]))
                 yield from ((f"{name}_packed", words), (f"{name}_scale", scales))

@@ -10,7 +10,7 @@ import pytest
 
 from kdtree_jax import decode_round, generate_tokens, prefill
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.layers.weight import named_weights
+from kdtree_jax.layers.parameter import named_parameters
 from kdtree_jax.loading.blueprint import Blueprint, ModelOptions
 from kdtree_jax.sharding import make_mesh
 from ref import kimi
@@ -54,7 +54,7 @@ def test_a_round_reuses_its_cache_and_moves_only_activations_and_candidates(
 
 
 def test_heads_expert_width_and_vocabulary_are_split(load_on, toy_target, toy_drafter):
-    weights = named_weights(load_on(SHARDS, toy_target, toy_drafter))
+    weights = named_parameters(load_on(SHARDS, toy_target, toy_drafter))
     expected = {
         "target.embed_tokens.weight": (40, 64),
         "target.lm_head.weight": (40, 64),

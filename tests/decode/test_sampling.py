@@ -14,7 +14,7 @@ from kdtree_jax import SamplingParams, decode_round, generate_tokens
 from kdtree_jax.decode.state import sampler_of
 from kdtree_jax.errors import UserError
 from kdtree_jax.layers.runtime import Runtime, per_shard
-from kdtree_jax.layers.sampling import gumbel_noise, sample_tokens
+from kdtree_jax.layers.sampler import gumbel_noise, sample_tokens
 from kdtree_jax.sharding import MESH_AXIS, make_mesh
 from tests.support import drafters, draws, probes, toy
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from kdtree_jax import LLM
-from kdtree_jax.engine.sizes import Sizes
+from kdtree_jax.engine.buckets import Buckets
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.loading.memory_plan import MemoryPlan
 from tests.support import drafters
@@ -31,8 +31,10 @@ def scripted_llm(toy_target, toy_drafter, weights):
             patch.setattr(Blueprint, "load", lambda _: scripted)
             patch.setattr(MemoryPlan, "make", lambda *a, **k: replace(plan(*a, **k), pages=7))
             if rounds is not None:
-                sizes = Sizes.make
-                patch.setattr(Sizes, "make", lambda *a, **k: replace(sizes(*a, **k), rounds=rounds))
+                buckets = Buckets.make
+                patch.setattr(
+                    Buckets, "make", lambda *a, **k: replace(sizes(*a, **k), rounds=rounds)
+                )
             return LLM(toy_target, toy_drafter, **PLAIN | {"tree_budget": tree_budget})
 
     return make

@@ -6,16 +6,16 @@ from collections import deque
 import pytest
 
 from kdtree_jax.decode.tree_shape import TreeShape
-from kdtree_jax.engine.budget import BudgetPolicy, pacing_rows, situation_of
+from kdtree_jax.engine.buckets import GPU_BUDGETS, GPU_ROUNDS, Buckets
+from kdtree_jax.engine.budget import BudgetPolicy, pacing_rows, workload_of
 from kdtree_jax.engine.pipeline import Pipeline
-from kdtree_jax.engine.sizes import GPU_BUDGETS, GPU_ROUNDS, Sizes
 
 # A round's time at each budget.
 CPU = {0: 1.0, 7: 3.0}
 SMALL_MODEL = {0: 1.0, 7: 1.25, 15: 1.27, 31: 1.3}
 EXPERTS = {0: 1.0, 7: 1.7, 15: 2.4, 31: 3.6}
 FULL_BATCH = {0: 1.0, 7: 4.0, 15: 7.0, 31: 13.0}
-ONE_ROW = situation_of("p", [100])
+ONE_ROW = workload_of("p", [100])
 
 
 def accepted_nodes(rng, skill):
@@ -26,12 +26,12 @@ def accepted_nodes(rng, skill):
     return path
 
 
-def simulate(policy, costs, skill, rounds, rows=1, situation=ONE_ROW):
+def simulate(policy, costs, skill, rounds, rows=1, workload=ONE_ROW):
     """Its tokens a second, as a share of the best fixed budget's on the same text."""
     rng, late = random.Random(0), deque()
     tokens, seconds, fixed = 0, 0.0, dict.fromkeys(costs, 0)
     for _ in range(rounds):
-        budget = policy.choose(situation, list(costs))
+        budget = policy.choose(workload, list(costs))
         paths = [accepted_nodes(rng, skill) for _ in range(rows)]
         for each in costs:
             fixed[each] += sum(node <= each for path in paths for node in path)
@@ -42,7 +42,7 @@ def simulate(policy, costs, skill, rounds, rows=1, situation=ONE_ROW):
         if len(late) > 1:
             budget, paths, measured = late.popleft()
             policy.add_nodes(budget, (node for path in paths for node in path))
-            policy.add_time(situation, budget, measured)
+            policy.add_time(workload, budget, measured)
     return tokens / seconds / max(fixed[each] / costs[each] / rounds for each in costs)
 
 
@@ -87,12 +87,12 @@ def test_a_budget_whose_first_tries_brought_no_time_is_tried_again():
 
 def test_it_follows_the_batch_and_the_context():
     policy = BudgetPolicy(GPU_BUDGETS)
-    one, many, long = (situation_of("p", each) for each in ([100], [100] * 32, [50_000]))
-    assert situation_of("p", [900]) == one
+    one, many, long = (workload_of("p", each) for each in ([100], [100] * 32, [50_000]))
+    assert workload_of("p", [900]) == one
     for _ in range(2):
         scores = [
-            simulate(policy, costs, 0.7, 500, rows, situation)
-            for costs, rows, situation in [
+            simulate(policy, costs, 0.7, 500, rows, workload)
+            for costs, rows, workload in [
                 (SMALL_MODEL, 1, one),
                 (FULL_BATCH, 32, many),
                 (FULL_BATCH, 1, long),
@@ -101,14 +101,14 @@ def test_it_follows_the_batch_and_the_context():
     assert min(scores) > 0.9
 
 
-def test_a_new_situation_keeps_the_last_choice_and_is_timed_only_if_it_lasts():
-    policy, wide = BudgetPolicy(GPU_BUDGETS), situation_of("p", [100] * 32)
-    simulate(policy, FULL_BATCH, 0.7, 100, rows=32, situation=wide)
+def test_a_new_workload_keeps_the_last_choice_and_is_timed_only_if_it_lasts():
+    policy, wide = BudgetPolicy(GPU_BUDGETS), workload_of("p", [100] * 32)
+    simulate(policy, FULL_BATCH, 0.7, 100, rows=32, workload=wide)
     for rows in (16, 8, 4, 2, 1):
-        draining = situation_of("p", [100] * rows)
+        draining = workload_of("p", [100] * rows)
         assert [policy.choose(draining, GPU_BUDGETS) for _ in range(3)] == [0] * 3
     assert simulate(policy, SMALL_MODEL, 0.7, 500) > 0.9
-    assert policy.choose(situation_of("another program", [100]), GPU_BUDGETS) == 31
+    assert policy.choose(workload_of("another program", [100]), GPU_BUDGETS) == 31
 
 
 def seconds_for_a_static_batch(costs, skills, others_wait=False):
@@ -158,8 +158,8 @@ def test_overlapped_steps_are_charged_their_own_time(blocking):
 
 def test_a_gpu_gets_long_chunks_for_long_prompts_and_small_trees_for_wide_batches():
     shapes = {TreeShape(budget, budget, 8) for budget in GPU_BUDGETS}
-    sizes = Sizes.make(shapes, context=8192, max_num_seqs=200, on_gpu=True)
+    buckets = Buckets.make(shapes, context=8192, max_num_seqs=200, on_gpu=True)
     assert [sizes.chunk_for(left) for left in (1, 512, 513, 8000)] == [128, 128, 2048, 2048]
-    assert [sizes.shapes_for(batch)[-1].budget for batch in (32, 64, 200)] == [31, 15, 7]
-    assert sizes.tokens_a_pass == 2048
-    assert Sizes.make(shapes, context=8192, max_num_seqs=1, on_gpu=False).chunks == (128,)
+    assert [buckets.shapes_for(batch)[-1].budget for batch in (32, 64, 200)] == [31, 15, 7]
+    assert buckets.tokens_a_pass == 2048
+    assert Buckets.make(shapes, context=8192, max_num_seqs=1, on_gpu=False).chunks == (128,)

@@ -7,9 +7,9 @@ import pytest
 
 from kdtree_jax import LLM, SamplingParams
 from kdtree_jax.engine import engine
+from kdtree_jax.engine.buckets import Rounds
 from kdtree_jax.engine.engine import NonFiniteLogitsError
 from kdtree_jax.engine.programs import Programs
-from kdtree_jax.engine.sizes import Rounds
 from kdtree_jax.errors import UserError
 from kdtree_jax.llm.setup import Setup
 from kdtree_jax.loading.blueprint import ModelOptions
@@ -166,7 +166,7 @@ def test_budgets_are_clamped_and_plain_decoding_loads_no_drafter(toy_target, toy
         return Setup.make(ModelOptions(model=toy_target, draft_model=draft_model), **sizes)
 
     on_h200 = setup(memory=DeviceMemory.named("h200"), draft_topk=1)
-    assert [shape[:2] for shape in on_h200.sizes.shapes] == [(0, 1), (7, 1)]
+    assert [shape[:2] for shape in on_h200.buckets.shapes] == [(0, 1), (7, 1)]
     assert setup(tree_budget=15).shape[:2] == (15, 15)
     assert setup(tree_budget=100, draft_topk=1).shape[:2] == (7, 1)
     assert setup(tree_budget=512).shape[:2] == (512, 64)

@@ -10,9 +10,10 @@ from kdtree_jax import SamplingParams
 from kdtree_jax.benchmarks.round_inputs import with_stand_ins
 from kdtree_jax.decode.state import DecodeState
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine import compiler, program_files, programs
+from kdtree_jax.engine import programs
+from kdtree_jax.engine.buckets import ONE_ROUND
+from kdtree_jax.engine.compile import compiler, program_files
 from kdtree_jax.engine.request import Request
-from kdtree_jax.engine.sizes import ONE_ROUND
 from kdtree_jax.layers.moe import Router
 from tests.support import commands
 
@@ -76,7 +77,7 @@ def test_whatever_shapes_a_program_is_in_its_name(weights, monkeypatch):
 def test_another_process_finds_the_same_name(weights, toy_target, toy_drafter):
     script = """
 import sys, jax, kdtree_jax
-from kdtree_jax.engine.program_files import path_for
+from kdtree_jax.engine.compile.program_files import path_for
 weights = kdtree_jax.load(*sys.argv[1:], tensor_parallel_size=1, dtype="float32")
 print(path_for((jax.tree.structure(weights),), weights.mesh))
 """

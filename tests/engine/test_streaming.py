@@ -7,7 +7,7 @@ import pytest
 
 from kdtree_jax import load_tokenizer
 from kdtree_jax.engine import engine
-from kdtree_jax.engine.sizes import Rounds
+from kdtree_jax.engine.buckets import Rounds
 from tests.support.requests import PROMPTS, TWENTY
 
 

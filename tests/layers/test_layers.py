@@ -6,10 +6,10 @@ from jax.sharding import PartitionSpec
 
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers.cache import append
-from kdtree_jax.layers.dense import matmul
+from kdtree_jax.layers.embed_head import greedy_tokens, top_log_probs
+from kdtree_jax.layers.linear import matmul
 from kdtree_jax.layers.moe import Router
 from kdtree_jax.layers.runtime import Runtime, per_shard
-from kdtree_jax.layers.vocabulary import greedy_tokens, top_log_probs
 from kdtree_jax.loading.locate import locate
 from kdtree_jax.sharding import MESH_AXIS, make_mesh
 from kdtree_jax.targets import read_target_config

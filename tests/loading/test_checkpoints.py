@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from kdtree_jax import load
 from kdtree_jax.errors import UserError
-from kdtree_jax.layers.weight import named_weights
+from kdtree_jax.layers.parameter import named_parameters
 from kdtree_jax.loading import huggingface
 from tests.support import toy
 
@@ -25,7 +25,9 @@ def folder(tmp_path):
 
 def arrays(folder, **options):
     weights = load(folder, **{"tensor_parallel_size": 1, "dtype": "float32"} | options)
-    return {name: np.asarray(weight[...]) for name, weight in named_weights(weights.target).items()}
+    return {
+        name: np.asarray(weight[...]) for name, weight in named_parameters(weights.target).items()
+    }
 
 
 def assert_same(ours, expected):

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from kdtree_jax.errors import UserError
-from kdtree_jax.layers.weight import named_weights
+from kdtree_jax.layers.parameter import named_parameters
 from kdtree_jax.loading.blueprint import Blueprint, ModelOptions
 from kdtree_jax.loading.huggingface import expected_tensors
 from tests.support import toy
@@ -44,14 +44,14 @@ def test_the_drafter_preset_has_the_published_size():
     options = ModelOptions(model="preset:kimi-k2.6", draft_model="preset:kimi-k2.6-dflash")
     drafter = Blueprint.read(options).drafter
     assert len(expected_tensors(drafter)) == 69
-    assert sum(math.prod(w.shape) for w in named_weights(drafter).values()) == 3_479_277_056
+    assert sum(math.prod(w.shape) for w in named_parameters(drafter).values()) == 3_479_277_056
 
 
 def test_the_qwen3_preset_has_the_published_size():
     options = ModelOptions(model="preset:qwen3-8b", draft_model="preset:qwen3-8b-dflash")
     target = Blueprint.read(options).target
     assert len(expected_tensors(target)) == 399
-    assert sum(math.prod(w.shape) for w in named_weights(target).values()) == 8_190_735_360
+    assert sum(math.prod(w.shape) for w in named_parameters(target).values()) == 8_190_735_360
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kdtree_jax.layers.cache import View
+from kdtree_jax.layers.cache import AttentionMetadata
 from kdtree_jax.training import target as target_training
 from kdtree_jax.training.drafter import block_logits
 from ref import dflash, kimi
@@ -58,7 +58,7 @@ def test_the_training_passes_compute_the_same_models(weights):
     @jax.jit
     def both(weights):
         nothing = jnp.zeros(1, jnp.int32)
-        view = View.of_sequence(nothing[:, None], nothing, len(TOKENS))
+        view = AttentionMetadata.of_sequence(nothing[:, None], nothing, len(TOKENS))
         taps = weights.target(tokens, weights.allocate_caches(1).target, view, weights.tap_ids).taps
         drafts = block_logits(weights.drafter, weights.target, tokens, taps, jnp.array([anchors]))
         return target_training.forward(weights.target, tokens)[0][0], drafts[0]

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from kdtree_jax.drafters.dflash import DFlash
-from kdtree_jax.layers.vocabulary import top_log_probs
-from kdtree_jax.layers.weight import Weight, named_weights, with_values
+from kdtree_jax.layers.embed_head import top_log_probs
+from kdtree_jax.layers.parameter import Parameter, named_parameters, with_values
 from tests.support import toy
 
 DEPTH = toy.DRAFTER["block_size"] - 1
@@ -34,10 +34,12 @@ class FixedLogits(DFlash):
 
 def _swap(weights, kind, **arrays):
     real = weights.drafter
-    values = {name: weight[...] for name, weight in named_weights(real).items()}
+    values = {name: weight[...] for name, weight in named_parameters(real).items()}
     drafter = with_values(kind(real.config, real.runtime), values)
     for name, array in arrays.items():
-        setattr(drafter, name, Weight(jnp.asarray(array), axes=(None,) * array.ndim, role="bias"))
+        setattr(
+            drafter, name, Parameter(jnp.asarray(array), axes=(None,) * array.ndim, role="bias")
+        )
     return replace(weights, drafter=drafter)
 
 

@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
-from kdtree_jax.decode.sampling import seed_words
-from kdtree_jax.layers.sampling import gumbel_noise
+from kdtree_jax.decode.sampling_params import seed_words
+from kdtree_jax.layers.sampler import gumbel_noise
 from tests.support import toy
 
 _noise = jax.jit(gumbel_noise)

@@ -8,9 +8,9 @@ import numpy as np
 from flax import nnx
 
 from kdtree_jax import SamplingParams, Status, decode_round, prefill
-from kdtree_jax.layers.cache import View
+from kdtree_jax.layers.cache import AttentionMetadata
 from kdtree_jax.layers.fused import rearrange_weights
-from kdtree_jax.layers.weight import named_weights, with_values
+from kdtree_jax.layers.parameter import named_parameters, with_values
 from tests.support import toy
 
 UNSTOPPED = SamplingParams(max_tokens=10**6, ignore_eos=True)
@@ -21,10 +21,10 @@ THIRTY = SamplingParams(max_tokens=30, ignore_eos=True)
 def _logits(weights, token_ids):
     def run(weights, caches, token_ids):
         nothing = jnp.zeros(1, jnp.int32)
-        view = View.of_sequence(nothing[:, None], nothing, token_ids.shape[1])
+        metadata = AttentionMetadata.of_sequence(nothing[:, None], nothing, token_ids.shape[1])
         target = weights.target
         shards = target.runtime.all_gather(
-            target.logits(target(token_ids, caches.target, view).hidden)
+            target.logits(target(token_ids, caches.target, metadata).hidden)
         )
         return caches, jnp.concatenate(list(shards), -1)
 
@@ -37,7 +37,7 @@ def as_on_a_gpu(weights):
         return weights
     target = nnx.clone(weights.target)
     rearrange_weights(target, weights.mesh)
-    assert named_weights(target).keys() != named_weights(weights.target).keys()
+    assert named_parameters(target).keys() != named_parameters(weights.target).keys()
     return replace(weights, target=target)
 
 
@@ -88,7 +88,7 @@ def missing_kernels(lowered_text, *names):
 
 def edited(weights, name, change):
     """`weights` with one array passed through `change`, as numpy."""
-    values = {key: weight[...] for key, weight in named_weights(weights).items()}
+    values = {key: weight[...] for key, weight in named_parameters(weights).items()}
     array = np.array(values[name])
     change(array)
     return with_values(weights, values | {name: jax.device_put(array, values[name].sharding)})

@@ -6,7 +6,7 @@ from flax import nnx
 
 from kdtree_jax.benchmarks.round_inputs import moe_blocks, with_stand_ins
 from kdtree_jax.layers.moe import Router
-from kdtree_jax.layers.weight import declare
+from kdtree_jax.layers.parameter import declare
 from tests.support import probes
 
 ROUTER_TIE = 2**-8  # bfloat16's rounding of a score of 1

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from kdtree_jax.errors import UserError, require_int
-from kdtree_jax.tokenizer.chat import ChatTemplate, Message, text_messages
+from kdtree_jax.text.chat import ChatTemplate, Message, text_messages
 
 THINK, END_THINK = "<think>", "</think>"
 _PRIVATE_USE = range(0xF0000, 0x110000)

@@ -9,7 +9,7 @@ from typing import Any
 
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields
-from kdtree_jax.tokenizer.tokenizer import Control
+from kdtree_jax.text.tokenizer import Control
 
 _MARKUP = re.compile(r"<.+>|\[.+\]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, proces
 
 from kdtree_jax import load_tokenizer
 from kdtree_jax.errors import UserError
-from kdtree_jax.tokenizer.transcript import Transcript
+from kdtree_jax.text.transcript import Transcript
 from tests.support import oracles
 
 TEXTS = ["Hello there, 2 worlds!", " 你好 👩‍👩‍👧\n\n\tcafe\u0301  ", "\x00\x7f\xad~~", ""]

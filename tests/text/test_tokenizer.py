@@ -6,7 +6,7 @@ import pytest
 
 from kdtree_jax import load_tokenizer
 from kdtree_jax.errors import UserError
-from kdtree_jax.tokenizer.vocabulary import _bounded_pieces
+from kdtree_jax.text.tiktoken_vocabulary import _bounded_pieces
 from tests.support import commands, toy
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -8,12 +8,12 @@ from flax import nnx
 from jaxtyping import Array, Float, Float32, Int32
 
 from kdtree_jax.fields import Fields
-from kdtree_jax.layers.cache import Cache, CacheLayout, Pages, View
-from kdtree_jax.layers.dense import RMSNorm, matmul
+from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout, Pages
+from kdtree_jax.layers.embed_head import Embedding, Head
 from kdtree_jax.layers.fused import FeedForward, Fusable
 from kdtree_jax.layers.gqa import GQA, GQAConfig
+from kdtree_jax.layers.linear import RMSNorm, matmul
 from kdtree_jax.layers.runtime import Runtime
-from kdtree_jax.layers.vocabulary import Embedding, Head
 from kdtree_jax.targets.protocol import TargetPass
 from pallas_kernels.attention import grouped_attention
 
@@ -22,7 +22,7 @@ _DEFAULT_ROPE_THETA, _QWEN3_HEAD_DIM = 10_000, 128
 
 
 @dataclass(frozen=True)
-class DenseConfig:
+class LlamaConfig:
     vocab_size: int
     hidden_size: int
     num_layers: int
@@ -33,7 +33,7 @@ class DenseConfig:
     tied_embeddings: bool
 
     @classmethod
-    def from_config(cls, config: Fields) -> "DenseConfig":
+    def from_config(cls, config: Fields) -> "LlamaConfig":
         _refuse_unimplemented(config)
         qwen3 = config.string("model_type") == "qwen3"
         hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
@@ -60,8 +60,8 @@ class DenseConfig:
             "intermediate_size": self.ffn_width,
         }
 
-    def build(self, runtime: Runtime) -> "Dense":
-        return Dense(self, runtime)
+    def build(self, runtime: Runtime) -> "Llama":
+        return Llama(self, runtime)
 
 
 def _refuse_unimplemented(config: Fields) -> None:
@@ -89,18 +89,18 @@ class Attention(GQA, Fusable):
     sharing_input = ("q_proj", "k_proj", "v_proj")
 
     def __call__(
-        self, x: Float[Array, "B Q hidden"], pages: Pages, view: View
+        self, x: Float[Array, "B Q hidden"], pages: Pages, metadata: AttentionMetadata
     ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"]]:
-        """Returns this shard's part of the output, and the tokens' cache rows."""
+        """Returns this shard's part of the output, and the tokens' cache entries."""
         q, k, v = self.project(x)
-        q, rows = self.queries_from(q, view.positions), self.rows_from(k, v, view.positions)
-        context = pages, view.page_table, view.lengths, view.visibility, view.depths
-        mixed = grouped_attention(q, rows, *context, backend=self.runtime.kernel_backend)
-        return self.output(mixed), rows
+        q, kv = self.queries_from(q, metadata.positions), self.kv_from(k, v, metadata.positions)
+        context = pages, metadata.page_table, metadata.lengths, metadata.visibility, metadata.depths
+        mixed = grouped_attention(q, kv, *context, backend=self.runtime.kernel_backend)
+        return self.output(mixed), kv
 
 
-class DenseLayer(nnx.Module):
-    def __init__(self, config: DenseConfig, runtime: Runtime) -> None:
+class LlamaLayer(nnx.Module):
+    def __init__(self, config: LlamaConfig, runtime: Runtime) -> None:
         self.runtime = runtime
         hidden, eps, dtype = config.hidden_size, config.attention.norm_eps, runtime.dtype
         self.input_layernorm = RMSNorm(hidden, eps, dtype)
@@ -109,32 +109,36 @@ class DenseLayer(nnx.Module):
         self.mlp = FeedForward(hidden, config.ffn_width, dtype)
 
     def __call__(
-        self, x: Float[Array, "B Q hidden"], pages: Pages, view: View
+        self, x: Float[Array, "B Q hidden"], pages: Pages, metadata: AttentionMetadata
     ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"]]:
-        attended, rows = self.self_attn(self.input_layernorm(x), pages, view)
+        attended, kv = self.self_attn(self.input_layernorm(x), pages, metadata)
         x += self.runtime.all_reduce(attended)
-        return x + self.runtime.all_reduce(self.mlp(self.post_attention_layernorm(x))), rows
+        return x + self.runtime.all_reduce(self.mlp(self.post_attention_layernorm(x))), kv
 
 
-class Dense(nnx.Module):
-    def __init__(self, config: DenseConfig, runtime: Runtime) -> None:
+class Llama(nnx.Module):
+    def __init__(self, config: LlamaConfig, runtime: Runtime) -> None:
         self.config, self.runtime = config, runtime
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, runtime)
-        self.layers = nnx.List(DenseLayer(config, runtime) for _ in range(config.num_layers))
+        self.layers = nnx.List(LlamaLayer(config, runtime) for _ in range(config.num_layers))
         self.norm = RMSNorm(config.hidden_size, config.attention.norm_eps, runtime.dtype)
         if not config.tied_embeddings:
             self.lm_head = Head(config.vocab_size, config.hidden_size, runtime)
 
     def __call__(
-        self, token_ids: Int32[Array, "B Q"], cache: Cache, view: View, tap_ids: Sequence[int] = ()
+        self,
+        token_ids: Int32[Array, "B Q"],
+        cache: Cache,
+        metadata: AttentionMetadata,
+        tap_ids: Sequence[int] = (),
     ) -> TargetPass:
-        states, rows = [self.embed(token_ids)], []
+        states, kv = [self.embed(token_ids)], []
         for layer, pages in zip(self.layers, cache, strict=True):
-            x, layer_rows = layer(states[-1], pages, view)
+            x, layer_kv = layer(states[-1], pages, metadata)
             states.append(x)
-            rows.append(layer_rows)
+            kv.append(layer_kv)
         taps = tuple(states[index + 1] for index in tap_ids)
-        return TargetPass(self.norm(states[-1]), taps, tuple(rows))
+        return TargetPass(self.norm(states[-1]), taps, tuple(kv))
 
     def embed(self, token_ids: Int32[Array, "*shape"]) -> Float[Array, "*shape hidden"]:
         return self.embed_tokens(token_ids)

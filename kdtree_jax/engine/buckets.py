@@ -35,7 +35,7 @@ ONE_ROUND = Rounds(1, 1)
 
 
 @dataclass(frozen=True)
-class Sizes:
+class Buckets:
     shapes: tuple[TreeShape, ...]  # by rising budget; a fixed budget is a single one
     chunks: tuple[int, ...]  # of prefill, rising
     max_num_seqs: int
@@ -44,7 +44,7 @@ class Sizes:
     @classmethod
     def make(
         cls, shapes: set[TreeShape], *, context: int, max_num_seqs: int, on_gpu: bool
-    ) -> "Sizes":
+    ) -> "Buckets":
         chunks = [PREFILL_CHUNK]
         if on_gpu and context > _SHORT_PROMPT:
             chunks.append(min(GPU_PREFILL_CHUNK, pages_for(context) * PAGE_SIZE))

@@ -3,9 +3,9 @@ import random
 import pytest
 
 from kdtree_jax import load_tokenizer
-from kdtree_jax.tokenizer import Tokenizer
-from kdtree_jax.tokenizer.transcript import Transcript
-from kdtree_jax.tokenizer.vocabulary import Vocabulary
+from kdtree_jax.text import Tokenizer
+from kdtree_jax.text.tiktoken_vocabulary import Vocabulary
+from kdtree_jax.text.transcript import Transcript
 
 
 def stream(tokenizer, token_ids, stops=(), chat_prompt=None):

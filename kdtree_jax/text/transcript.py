@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from kdtree_jax.tokenizer.tokenizer import END_THINK, THINK, Tokenizer
+from kdtree_jax.text.tokenizer import END_THINK, THINK, Tokenizer
 
 
 class Transcript:

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
-from kdtree_jax.layers.weight import declare
+from kdtree_jax.layers.parameter import declare
 from kdtree_jax.sharding import Axes
 from pallas_kernels.backends import MULTIPROCESSORS
 

@@ -1,6 +1,6 @@
 """Weight declarations. Initialisation, sharding, loading and the memory plan derive from these.
 
-A model is constructed empty: each `Weight` holds only a shape and a dtype until `with_values`
+A model is constructed empty: each `Parameter` holds only a shape and a dtype until `with_values`
 fills it. Names and [out, in] shapes are those of the Hugging Face checkpoints.
 """
 
@@ -19,16 +19,18 @@ from kdtree_jax.sharding import Axes, is_split, partition_spec
 Role = Literal["matrix", "embedding", "gain", "bias", "int4_words", "int4_scales"]
 
 
-class Weight(nnx.Param):
+class Parameter(nnx.Param):
     axes: Axes
     role: Role
 
 
-def declare(shape: tuple[int, ...], dtype: DTypeLike, axes: Axes, role: Role = "matrix") -> Weight:
-    return Weight(jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)), axes=axes, role=role)
+def declare(
+    shape: tuple[int, ...], dtype: DTypeLike, axes: Axes, role: Role = "matrix"
+) -> Parameter:
+    return Parameter(jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)), axes=axes, role=role)
 
 
-def named_weights(model: Any) -> dict[str, Weight]:
+def named_parameters(model: Any) -> dict[str, Parameter]:
     leaves = jax.tree.leaves_with_path(model, is_leaf=_is_weight)
     return {_name(path): weight for path, weight in leaves}
 
@@ -41,25 +43,25 @@ def partition_specs(model: Any) -> Any:
     return _map_weights(lambda _, weight: partition_spec(weight.axes), model)
 
 
-def sharding_of(weight: Weight, mesh: Mesh) -> NamedSharding:
+def sharding_of(weight: Parameter, mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, partition_spec(weight.axes))
 
 
 def bytes_per_device(model: Any, shards: int) -> int:
     return sum(
         math.prod(weight.shape) * weight.dtype.itemsize // (shards if is_split(weight.axes) else 1)
-        for weight in named_weights(model).values()
+        for weight in named_parameters(model).values()
     )
 
 
-def _map_weights[M](function: Callable[[str, Weight], Any], model: M) -> M:
+def _map_weights[M](function: Callable[[str, Parameter], Any], model: M) -> M:
     return jax.tree.map_with_path(
         lambda path, weight: function(_name(path), weight), model, is_leaf=_is_weight
     )
 
 
 def _is_weight(node: Any) -> bool:
-    return isinstance(node, Weight)
+    return isinstance(node, Parameter)
 
 
 def _name(path: jax.tree_util.KeyPath) -> str:

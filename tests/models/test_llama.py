@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from kdtree_jax import LLM, SamplingParams, convert
-from kdtree_jax.layers.weight import named_weights
+from kdtree_jax.layers.parameter import named_parameters
 from tests.support import oracles, probes, toy
 
 TOLERANCE = 1e-4
@@ -79,10 +79,10 @@ def test_a_tied_model_loads_one_table_even_if_the_head_is_stored(pair, load_on, 
     tensors = load_file(pair("llama")[2][0] / "model.safetensors")
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
     target = load_on(1, toy.write_checkpoint(tmp_path, toy.LLAMA, tensors)).target
-    tables = [name for name, w in named_weights(target).items() if w.shape[0] == toy.VOCAB]
+    tables = [name for name, w in named_parameters(target).items() if w.shape[0] == toy.VOCAB]
     assert tables == ["embed_tokens.weight"]
 
 
 def test_a_layer_has_four_matrices_on_a_gpu(pair, load_on):
     layer = probes.as_on_a_gpu(load_on(1, *pair("qwen3")[2])).target.layers[0]
-    assert sum(weight.ndim == 2 for weight in named_weights(layer).values()) == 4
+    assert sum(weight.ndim == 2 for weight in named_parameters(layer).values()) == 4

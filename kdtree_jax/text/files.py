@@ -4,10 +4,10 @@ from pathlib import Path
 
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields, read_file
-from kdtree_jax.tokenizer.chat import ChatTemplate
-from kdtree_jax.tokenizer.json_vocabulary import JsonVocabulary, read_control
-from kdtree_jax.tokenizer.tokenizer import Control, TextVocabulary, Tokenizer
-from kdtree_jax.tokenizer.vocabulary import Vocabulary
+from kdtree_jax.text.chat import ChatTemplate
+from kdtree_jax.text.json_vocabulary import JsonVocabulary, read_control
+from kdtree_jax.text.tiktoken_vocabulary import Vocabulary
+from kdtree_jax.text.tokenizer import Control, TextVocabulary, Tokenizer
 
 VOCABULARY_FILE = "tiktoken.model"
 JSON_FILE = "tokenizer.json"

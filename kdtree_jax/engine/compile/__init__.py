@@ -1,0 +1,1 @@
+"""Compiles programs ahead of their first call, and keeps them on disk."""
