@@ -14,10 +14,10 @@ from kdtree_jax.benchmarks import (
     overlap,
     pretrained,
     requests,
-    round_times,
     sampling,
     throughput,
 )
+from kdtree_jax.benchmarks import round as round_times
 from kdtree_jax.cli import command, model_flags
 
 JSON_FORMAT_VERSION = 1

@@ -58,7 +58,10 @@ def test_the_lowest_packages_stand_alone(package, allowed):
 
 def test_the_product_imports_no_reference_or_oracle():
     # These time transformers and torch.
-    baselines = {("benchmarks", "pretrained_baseline"), ("benchmarks", "kernels")}
+    baselines = {
+        ("benchmarks", "common", "transformers_baseline"),
+        ("benchmarks", "kernels", "__init__"),
+    }
     used = {name[0] for inside, name in imports("kdtree_jax") if inside not in baselines}
     assert used.isdisjoint({"ref", "tests", "torch", "transformers", "dflash"})
 

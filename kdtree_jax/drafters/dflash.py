@@ -17,7 +17,7 @@ from kdtree_jax.targets.protocol import Target
 from pallas_kernels.attention import grouped_attention
 from pallas_kernels.top_logits import top_logits_backend
 
-# (layer index, queries, the block's own cache entries) -> mixed values. Training has no paged cache.
+# (layer index, queries, the block's keys and values) -> mixed values. Training has no paged cache.
 Attend = Callable[
     [int, Float[Array, "B Q heads head_dim"], Float[Array, "B Q width"]],
     Float[Array, "B Q heads head_dim"],

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from kdtree_jax import bench
-from kdtree_jax.benchmarks import workers
+from kdtree_jax.benchmarks.throughput import workers
 from tests.support.commands import SMALL
 
 

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 from kdtree_jax import bench
-from kdtree_jax.benchmarks import kernel_baselines, round_driver, round_inputs, round_stages, timing
-from kdtree_jax.benchmarks.timing import Kernel, Window
+from kdtree_jax.benchmarks.common import stand_ins, timing
+from kdtree_jax.benchmarks.common.timing import Kernel, Window
+from kdtree_jax.benchmarks.kernels import baselines
+from kdtree_jax.benchmarks.round import driver as round_driver
+from kdtree_jax.benchmarks.round import stages as round_stages
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.errors import UserError
 from kdtree_jax.layers.runtime import Runtime
@@ -73,7 +76,7 @@ def test_a_rounds_time_is_the_slower_of_host_and_device(host, period, monkeypatc
 def test_the_heap_baseline_builds_the_reference_tree():
     bundle = bundles.read("tree_ties")
     inputs = bundle["top_log_probs"], bundle["top_token_ids"], bundle["root_token_ids"]
-    _, parents, visibility = kernel_baselines.heap_tree(32, *inputs)
+    _, parents, visibility = baselines.heap_tree(32, *inputs)
     np.testing.assert_array_equal(parents, bundle["parents"])
     np.testing.assert_array_equal(visibility, bundle["visibility"])
 
@@ -94,7 +97,7 @@ def test_a_profile_that_lost_kernels_is_refused():
 def test_kimis_floor_counts_only_the_experts_that_are_read():
     target = read_target_config(locate("preset:kimi-k2.6").config()).build(Runtime("bfloat16", 8))
     weights = Weights(target, None, jax.sharding.AbstractMesh((8,), ("model",)), ())
-    counts = [round_inputs.count_experts(weights, tokens) for tokens in (1, 8, 32)]
+    counts = [stand_ins.count_experts(weights, tokens) for tokens in (1, 8, 32)]
     assert counts == pytest.approx([8, 60, 188], abs=1)
     few, more = (
         round_stages.bytes_read(weights, context=0, experts=n, drafts=False) for n in (8, 9)

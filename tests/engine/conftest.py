@@ -33,7 +33,7 @@ def scripted_llm(toy_target, toy_drafter, weights):
             if rounds is not None:
                 buckets = Buckets.make
                 patch.setattr(
-                    Buckets, "make", lambda *a, **k: replace(sizes(*a, **k), rounds=rounds)
+                    Buckets, "make", lambda *a, **k: replace(buckets(*a, **k), rounds=rounds)
                 )
             return LLM(toy_target, toy_drafter, **PLAIN | {"tree_budget": tree_budget})
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kdtree_jax import SamplingParams
-from kdtree_jax.benchmarks.round_inputs import with_stand_ins
+from kdtree_jax.benchmarks.common.stand_ins import with_stand_ins
 from kdtree_jax.decode.state import DecodeState
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine import programs

@@ -5,9 +5,9 @@ from functools import cache
 import pytest
 
 from kdtree_jax import LLM, SamplingParams, load_tokenizer
+from kdtree_jax.benchmarks.common.transformers_baseline import decode_step_seconds
 from kdtree_jax.benchmarks.pretrained import MODEL
-from kdtree_jax.benchmarks.pretrained_baseline import decode_step_seconds
-from kdtree_jax.benchmarks.pretrained_prompts import PROMPTS
+from kdtree_jax.benchmarks.pretrained.prompts import PROMPTS
 from kdtree_jax.errors import UserError
 from kdtree_jax.loading.locate import locate
 from tests.support import oracles, toy

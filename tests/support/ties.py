@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from kdtree_jax.benchmarks.round_inputs import moe_blocks, with_stand_ins
+from kdtree_jax.benchmarks.common.stand_ins import moe_blocks, with_stand_ins
 from kdtree_jax.layers.moe import Router
 from kdtree_jax.layers.parameter import declare
 from tests.support import probes

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from kdtree_jax.benchmarks import workers
+from kdtree_jax.benchmarks.common.direct import prefilled
 from kdtree_jax.benchmarks.decode import TREE_BUDGET, acceptance, held_out_prompts
-from kdtree_jax.benchmarks.direct import prefilled
+from kdtree_jax.benchmarks.throughput import workers
 from kdtree_jax.cli.model_flags import make_setup
 from kdtree_jax.cli.prompts import token_ids as integers
 from kdtree_jax.decode.prefill import PREFILL_CHUNK

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from kdtree_jax.benchmarks import kernel_baselines as baselines
+from kdtree_jax.benchmarks.kernels import baselines
 from pallas_kernels import accept_tree, build_tree, verify_attention
 from pallas_kernels.attention import grouped_attention
 from pallas_kernels.attention import mosaic as attention_mosaic

@@ -13,11 +13,12 @@ from typing import Any
 
 import jax
 
-from kdtree_jax.benchmarks import pretrained_baseline, round_plot, timing
-from kdtree_jax.benchmarks.rank_zero import act_as_rank_zero, add_mock_flag
-from kdtree_jax.benchmarks.round_driver import Driver, Job, Seconds
-from kdtree_jax.benchmarks.round_inputs import count_experts, with_seeded_choices
-from kdtree_jax.benchmarks.round_stages import bytes_read, microseconds_by_stage
+from kdtree_jax.benchmarks.common import timing, transformers_baseline
+from kdtree_jax.benchmarks.common.rank_zero import act_as_rank_zero, add_mock_flag
+from kdtree_jax.benchmarks.common.stand_ins import count_experts, with_seeded_choices
+from kdtree_jax.benchmarks.round import plot
+from kdtree_jax.benchmarks.round.driver import Driver, Job, Seconds
+from kdtree_jax.benchmarks.round.stages import bytes_read, microseconds_by_stage
 from kdtree_jax.cli.command import note
 from kdtree_jax.cli.model_flags import make_setup
 from kdtree_jax.decode.prefill import GPU_PREFILL_CHUNK
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     context = require_int("--context", args.context, 1)
     prompt = require_int("--prefill", args.prefill, 0)
     if args.plot is not None:
-        round_plot.check_can_draw(args.plot)
+        plot.check_can_draw(args.plot)
     if args.transformers:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # torch needs room too
     act_as_rank_zero(args.mock_devices)
@@ -69,7 +70,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     times = {job: driver.time(job) for job in jobs}
     if args.transformers:
         folder = blueprint.target_source.folder
-        seconds = pretrained_baseline.decode_step_seconds(folder, context=context)
+        seconds = transformers_baseline.decode_step_seconds(folder, context=context)
         yield {"pass": "transformers", "ms": 1e3 * seconds}
     note(str(ceilings := timing.Ceilings.measure()))
     by_budget = {}
@@ -78,9 +79,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         if job.rounds and not job.sampled:
             by_budget[job.tokens - 1] = row
     if args.plot is not None:
-        round_plot.draw(
-            by_budget, f"{args.model} on an {jax.local_devices()[0].device_kind}", args.plot
-        )
+        plot.draw(by_budget, f"{args.model} on an {jax.local_devices()[0].device_kind}", args.plot)
 
 
 def _profile(

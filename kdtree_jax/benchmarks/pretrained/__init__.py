@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 from tqdm import tqdm
 
-from kdtree_jax.benchmarks.pretrained_baseline import TransformersModel
-from kdtree_jax.benchmarks.pretrained_prompts import PROMPTS
+from kdtree_jax.benchmarks.common.transformers_baseline import TransformersModel
+from kdtree_jax.benchmarks.pretrained.prompts import PROMPTS
 from kdtree_jax.cli.model_flags import make_setup
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.errors import require_int

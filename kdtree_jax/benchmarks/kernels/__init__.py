@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from kdtree_jax.benchmarks.kernel_cases import Case, cases
-from kdtree_jax.benchmarks.timing import Ceilings, busy, profile, repeating, require_gpu
+from kdtree_jax.benchmarks.common.timing import Ceilings, busy, profile, repeating, require_gpu
+from kdtree_jax.benchmarks.kernels.cases import Case, cases
 from kdtree_jax.cli.command import note
 from kdtree_jax.engine.compile.compiler import GPU_COMPILER_OPTIONS
 

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from kdtree_jax.benchmarks.direct import prefilled
-from kdtree_jax.benchmarks.rank_zero import act_as_rank_zero, add_mock_flag
+from kdtree_jax.benchmarks.common.direct import prefilled
+from kdtree_jax.benchmarks.common.rank_zero import act_as_rank_zero, add_mock_flag
 from kdtree_jax.cli.command import note
 from kdtree_jax.cli.model_flags import make_setup
 from kdtree_jax.decode.sampling_params import SamplingParams

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
+from kdtree_jax.benchmarks.common.stand_ins import expected_experts, moe_blocks, with_stand_ins
 from kdtree_jax.benchmarks.decode import held_out_prompts
-from kdtree_jax.benchmarks.round_inputs import expected_experts, moe_blocks, with_stand_ins
 from kdtree_jax.cli.model_flags import make_setup
 from kdtree_jax.decode.loop import decode_round, prefill
 from kdtree_jax.decode.sampling_params import SamplingParams

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from kdtree_jax.benchmarks.round_inputs import moe_blocks
-from kdtree_jax.benchmarks.timing import Kernel
+from kdtree_jax.benchmarks.common.stand_ins import moe_blocks
+from kdtree_jax.benchmarks.common.timing import Kernel
 from kdtree_jax.decode.weights import Weights, cache_layouts
 from kdtree_jax.layers.parameter import bytes_per_device, named_parameters
 
