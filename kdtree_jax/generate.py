@@ -10,12 +10,12 @@ from tqdm import tqdm
 from kdtree_jax.cli import command, model_flags, prompts, prompts_file, results
 from kdtree_jax.cli.command import note, say
 from kdtree_jax.cli.show_tree import tree_printer
+from kdtree_jax.client.client import EngineClient
+from kdtree_jax.client.completion import Completion
+from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import SamplingParams
-from kdtree_jax.engine.completion import Completion
+from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError
-from kdtree_jax.llm.job import Task
-from kdtree_jax.llm.runner import Runner
-from kdtree_jax.llm.setup import Setup
 from kdtree_jax.text.chat import Message
 
 _NEEDS = {"device_memory": "dry_run", "output": "prompts_file", "resume": "output"}
@@ -53,7 +53,7 @@ def main(argv: list[str] | None = None) -> None:
             raise UserError(f"--{flag} needs --{needed}".replace("_", "-"))
     model_flags.join_hosts(args)
     if args.dry_run:
-        say(model_flags.make_setup(args, dry_run=True).plan.describe())
+        say(model_flags.make_config(args, dry_run=True).plan.describe())
         return
     params = SamplingParams(**{name: getattr(args, name) for name in prompts_file.SETTINGS})
     # Each of these checks all that the user typed before the long load.
@@ -62,17 +62,17 @@ def main(argv: list[str] | None = None) -> None:
 
 def _one_prompt(args: argparse.Namespace, params: SamplingParams) -> None:
     prompt = prompts.read_prompt(args)
-    setup = model_flags.make_setup(args)
-    task = prompts.make_task(args, setup, prompt, params)
-    _show(args, _load(args, setup), task)
+    config = model_flags.make_config(args)
+    request = prompts.make_request(args, config, prompt, params)
+    _show(args, _load(args, config), request)
 
 
 def _chat(args: argparse.Namespace, params: SamplingParams) -> None:
     if args.num_processes:
         raise UserError("--chat reads one terminal, so it cannot run on several hosts")
-    setup = model_flags.make_setup(args)
-    prompts.make_chat_task(args, setup, [{"role": "user", "content": ""}], params)
-    runner, history = _load(args, setup), list[Message]()
+    config = model_flags.make_config(args)
+    prompts.make_chat_request(args, config, [{"role": "user", "content": ""}], params)
+    client, history = _load(args, config), list[Message]()
     while True:
         note("> ", end="")
         if not (line := sys.stdin.readline()):
@@ -81,37 +81,39 @@ def _chat(args: argparse.Namespace, params: SamplingParams) -> None:
             continue
         turn = {"role": "user", "content": line.rstrip("\r\n")}
         try:
-            task = prompts.make_chat_task(args, setup, [*history, turn], params)
+            request = prompts.make_chat_request(args, config, [*history, turn], params)
         except UserError as error:  # one message that is too long should not end the session
             note(f"error: {error}")
             continue
-        history += [turn, {"role": "assistant", "content": _show(args, runner, task).text}]
+        history += [turn, {"role": "assistant", "content": _show(args, client, request).text}]
 
 
 def _many_prompts(args: argparse.Namespace, params: SamplingParams) -> None:
     if args.resume and args.num_processes:
         raise UserError("--resume cannot run on several hosts, since only one sees the results")
     entries = prompts_file.read(args.prompts_file, params)
-    setup = model_flags.make_setup(args)
-    tasks = [entry.task(args, setup) for entry in entries]
-    with results.open_results(args.output, tasks, resume=args.resume) as (done, write):
-        completions = _load(args, setup).complete(tasks[done:]) if done < len(tasks) else []
+    config = model_flags.make_config(args)
+    requests = [entry.request(args, config) for entry in entries]
+    with results.open_results(args.output, requests, resume=args.resume) as (done, write):
+        completions = _load(args, config).complete(requests[done:]) if done < len(requests) else []
         quiet = jax.process_index() != 0
-        bar = tqdm(completions, unit="prompt", initial=done, total=len(tasks), disable=quiet)
+        bar = tqdm(completions, unit="prompt", initial=done, total=len(requests), disable=quiet)
         for index, completion in enumerate(bar, done):
-            write(results.batch_line(index, entries[index].id, tasks[index], completion))
+            write(results.batch_line(index, entries[index].id, requests[index], completion))
 
 
-def _load(args: argparse.Namespace, setup: Setup) -> Runner:
-    return Runner(setup, tree_printer(setup.blueprint.tokenizer) if args.show_tree else None)
+def _load(args: argparse.Namespace, config: EngineConfig) -> EngineClient:
+    return EngineClient(
+        config, tree_printer(config.blueprint.tokenizer) if args.show_tree else None
+    )
 
 
-def _show(args: argparse.Namespace, runner: Runner, task: Task) -> Completion:
+def _show(args: argparse.Namespace, client: EngineClient, request: Request) -> Completion:
     if args.json:
-        [completion] = runner.complete([task])
+        [completion] = client.complete([request])
         say(results.json_line(completion))
         return completion
-    events = runner.run([task])
+    events = client.run([request])
     # Text that streamed between the trees would be scattered over the terminal.
     return results.print_stream(list(events) if args.show_tree else events)
 

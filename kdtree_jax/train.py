@@ -9,9 +9,9 @@ from pathlib import Path
 import jax
 
 from kdtree_jax.cli import command
+from kdtree_jax.config import EngineConfig
 from kdtree_jax.drafters.dflash_config import DFlashConfig
 from kdtree_jax.errors import require_int, require_positive
-from kdtree_jax.llm.setup import Setup
 from kdtree_jax.loading import orbax
 from kdtree_jax.loading.atomic import check_replaceable
 from kdtree_jax.loading.blueprint import ModelOptions
@@ -90,8 +90,8 @@ def _train_drafter(args: argparse.Namespace, schedule: Schedule) -> None:
     source = locate(args.config, demo_part="drafter")
     config = DFlashConfig.from_config(source.config())
     options = ModelOptions(model=args.model, tensor_parallel_size=args.tensor_parallel_size)
-    setup = Setup.make(options, tree_budget=0)
-    target = setup.blueprint.target.config
+    engine_config = EngineConfig.make(options, tree_budget=0)
+    target = engine_config.blueprint.target.config
     config.check_fits(target)
     sizes = {
         "count": require_int("--rollouts", args.rollouts, 1),
@@ -100,8 +100,10 @@ def _train_drafter(args: argparse.Namespace, schedule: Schedule) -> None:
             "--rollout-length", args.rollout_length, 3 * config.block_size, target.max_positions
         ),
     }
-    stream = token_stream(Corpus.read(args.data).train, setup.require_tokenizer(), sizes["length"])
-    weights = setup.blueprint.load()
+    stream = token_stream(
+        Corpus.read(args.data).train, engine_config.inputs.require_tokenizer(), sizes["length"]
+    )
+    weights = engine_config.blueprint.load()
     rollouts = roll_out(weights, stream, **sizes, seed=schedule.seed)
     arrays = train_drafter(weights, config, rollouts, schedule)
     orbax.save(args.output, source.folder, arrays, overwrite=args.overwrite)

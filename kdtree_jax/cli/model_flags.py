@@ -6,8 +6,8 @@ from dataclasses import fields, replace
 import jax
 
 from kdtree_jax.cli.command import reserve_stdout
+from kdtree_jax.config import EngineConfig
 from kdtree_jax.errors import UserError, require_int
-from kdtree_jax.llm.setup import Setup
 from kdtree_jax.loading.blueprint import DTYPES, LOAD_FORMATS, ModelOptions
 from kdtree_jax.loading.device_memory import DeviceMemory
 from pallas_kernels.backends import BACKENDS
@@ -66,7 +66,7 @@ def join_hosts(args: argparse.Namespace) -> None:
     jax.distributed.initialize(*given)
 
 
-def make_setup(args: argparse.Namespace, *, dry_run: bool = False) -> Setup:
+def make_config(args: argparse.Namespace, *, dry_run: bool = False) -> EngineConfig:
     """A dry run may plan for more devices than are here, or for `--device-memory`'s."""
     options = ModelOptions(
         **{field.name: getattr(args, field.name) for field in fields(ModelOptions)}
@@ -80,7 +80,7 @@ def make_setup(args: argparse.Namespace, *, dry_run: bool = False) -> Setup:
         if jax.default_backend() == "cpu":
             raise UserError("there is no GPU to plan for; name one, as in --device-memory h200")
         memory = DeviceMemory.here(jax.local_device_count())
-    return Setup.make(
+    return EngineConfig.make(
         options,
         tree_budget=args.tree_budget,
         draft_topk=args.draft_topk,

@@ -1,4 +1,4 @@
-"""The prompt flags, and how a prompt becomes a task under them."""
+"""The prompt flags, and how a prompt becomes a request under them."""
 
 import argparse
 import codecs
@@ -7,10 +7,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError
-from kdtree_jax.llm.job import Task
-from kdtree_jax.llm.setup import Prompt, Setup
+from kdtree_jax.inputs import Prompt
 from kdtree_jax.text.chat import Message, text_messages
 
 DEMO_PROMPT = "def read_config(path):\n"
@@ -46,28 +47,31 @@ def read_prompt(args: argparse.Namespace) -> Prompt:
     return DEMO_PROMPT if text is None else text
 
 
-def make_task(
-    args: argparse.Namespace, setup: Setup, prompt: Prompt, params: SamplingParams
-) -> Task:
+def make_request(
+    args: argparse.Namespace, config: EngineConfig, prompt: Prompt, params: SamplingParams
+) -> Request:
     """Text goes through the chat template, if the model has one and the user wants it."""
-    templated = isinstance(prompt, str) and setup.require_tokenizer().has_chat_template
+    templated = isinstance(prompt, str) and config.inputs.require_tokenizer().has_chat_template
     if templated and not args.ignore_chat_template:
-        return make_chat_task(args, setup, [{"role": "user", "content": prompt}], params)
+        return make_chat_request(args, config, [{"role": "user", "content": prompt}], params)
     if args.system_prompt is not None:
         raise UserError("--system-prompt needs a chat template, and none is being applied")
-    return setup.task(prompt, params)
+    return config.inputs.request(prompt, params)
 
 
-def make_chat_task(
-    args: argparse.Namespace, setup: Setup, messages: Sequence[Message], params: SamplingParams
-) -> Task:
+def make_chat_request(
+    args: argparse.Namespace,
+    config: EngineConfig,
+    messages: Sequence[Message],
+    params: SamplingParams,
+) -> Request:
     """A conversation's own system message comes before `--system-prompt`."""
     if args.ignore_chat_template:
         raise UserError("a conversation needs the chat template; drop --ignore-chat-template")
     messages = text_messages(messages)
     if args.system_prompt is not None and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": args.system_prompt})
-    return setup.chat_task(messages, params, thinking=not args.no_thinking)
+    return config.inputs.chat_request(messages, params, thinking=not args.no_thinking)
 
 
 def decode_text(data: bytes, where: str) -> str:

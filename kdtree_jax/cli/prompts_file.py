@@ -8,12 +8,12 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kdtree_jax.cli.prompts import decode_text, make_chat_task, make_task
+from kdtree_jax.cli.prompts import decode_text, make_chat_request, make_request
+from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import parse_json, read_file
-from kdtree_jax.llm.job import Task
-from kdtree_jax.llm.setup import Setup
 
 SETTINGS = [field.name for field in fields(SamplingParams)]
 _PROMPT_TYPES = {"prompt": str, "messages": list, "prompt_ids": list}
@@ -29,10 +29,10 @@ class Entry(NamedTuple):
     prompt: Any
     params: SamplingParams
 
-    def task(self, args: argparse.Namespace, setup: Setup) -> Task:
+    def request(self, args: argparse.Namespace, config: EngineConfig) -> Request:
         with _blaming(self.where):
-            make = make_chat_task if self.kind == "messages" else make_task
-            return make(args, setup, self.prompt, self.params)
+            make = make_chat_request if self.kind == "messages" else make_request
+            return make(args, config, self.prompt, self.params)
 
 
 def read(path: Path, defaults: SamplingParams) -> list[Entry]:

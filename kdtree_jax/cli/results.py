@@ -12,18 +12,19 @@ from typing import Any, BinaryIO
 import jax
 
 from kdtree_jax.cli.command import note, say
+from kdtree_jax.client.completion import Completion
+from kdtree_jax.client.output import Piece
 from kdtree_jax.decode.sampling_params import SamplingParams
-from kdtree_jax.engine.completion import Completion
+from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import parse_json
-from kdtree_jax.llm.job import Piece, Task
 
 FORMAT_VERSION = 1
 _LINE_START = b'{"format_version": '
 
 
 def print_stream(events: Iterable[Piece | Completion]) -> Completion:
-    """Prints one task's answer on stdout, and its reasoning and statistics on stderr."""
+    """Prints one request's answer on stdout, and its reasoning and statistics on stderr."""
     reasoning_is_open = False
     for event in events:
         if isinstance(event, Completion):
@@ -55,15 +56,15 @@ def json_line(completion: Completion, **extra: Any) -> str:
     return json.dumps({"format_version": FORMAT_VERSION, **extra, **asdict(completion)})
 
 
-def batch_line(index: int, entry_id: Any, task: Task, completion: Completion) -> str:
-    return json_line(completion, index=index, id=entry_id, request_hash=_request_hash(task))
+def batch_line(index: int, entry_id: Any, request: Request, completion: Completion) -> str:
+    return json_line(completion, index=index, id=entry_id, request_hash=_request_hash(request))
 
 
 @contextmanager
 def open_results(
-    path: Path | None, tasks: Sequence[Task], *, resume: bool
+    path: Path | None, requests: Sequence[Request], *, resume: bool
 ) -> Iterator[tuple[int, Callable[[str], None]]]:
-    """Yields how many tasks already have a result, and a function that writes the next line."""
+    """Yields how many requests already have a result, and a function that writes the next line."""
     if path is None or jax.process_index() != 0:
         yield 0, say
         return
@@ -84,11 +85,11 @@ def open_results(
             while data:
                 data = data[file.write(data) :]
 
-        yield (_keep_finished(path, file, tasks) if path.stat().st_size else 0), write
+        yield (_keep_finished(path, file, requests) if path.stat().st_size else 0), write
 
 
-def _keep_finished(path: Path, file: BinaryIO, tasks: Sequence[Task]) -> int:
-    """Counts the whole lines, which must answer the first tasks, and drops a torn last line."""
+def _keep_finished(path: Path, file: BinaryIO, requests: Sequence[Request]) -> int:
+    """Counts the whole lines, which must answer the first requests, and drops a torn last line."""
     done = size = 0
     with path.open("rb") as lines:
         for line in lines:
@@ -98,7 +99,7 @@ def _keep_finished(path: Path, file: BinaryIO, tasks: Sequence[Task]) -> int:
             record = parse_json(line, where)
             if not isinstance(record, dict) or record.get("format_version") != FORMAT_VERSION:
                 raise UserError(f"{where} is not a result of format version {FORMAT_VERSION}")
-            if done == len(tasks) or record.get("request_hash") != _request_hash(tasks[done]):
+            if done == len(requests) or record.get("request_hash") != _request_hash(requests[done]):
                 raise UserError(
                     f"{where} answers another prompt or other settings; name a new file"
                 )
@@ -107,9 +108,11 @@ def _keep_finished(path: Path, file: BinaryIO, tasks: Sequence[Task]) -> int:
     return done
 
 
-def _request_hash(task: Task) -> str:
+def _request_hash(request: Request) -> str:
     # Defaults are left out, so that a setting added by a later release changes no hash.
     defaults = asdict(SamplingParams())
-    settings = {key: value for key, value in asdict(task.params).items() if value != defaults[key]}
-    request = json.dumps([task.prompt_ids, settings], sort_keys=True)
-    return hashlib.sha256(request.encode()).hexdigest()[:16]
+    settings = {
+        key: value for key, value in asdict(request.params).items() if value != defaults[key]
+    }
+    asked = json.dumps([request.prompt_ids, settings], sort_keys=True)
+    return hashlib.sha256(asked.encode()).hexdigest()[:16]

@@ -24,12 +24,12 @@ from kdtree_jax.engine.hosts import SharedTimes, shared_random
 from kdtree_jax.engine.pipeline import Pipeline
 from kdtree_jax.engine.programs import Programs
 from kdtree_jax.engine.report import Reports, RowReport, StepReport, read_reports
-from kdtree_jax.engine.request import Request
 from kdtree_jax.engine.scheduler import Scheduler
+from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.layers.cache import pages_for
 
 # Called for each request after each round, with that request's row of the result.
-RoundObserver = Callable[[Request, RoundResult], None]
+RoundObserver = Callable[[Sequence, RoundResult], None]
 _FINISH_REASONS: dict[int, str] = {Status.STOP: "stop", Status.LENGTH: "length"}
 
 
@@ -40,7 +40,7 @@ class NonFiniteLogitsError(FloatingPointError):
 class _Step(NamedTuple):
     """A prefill chunk or a few rounds, on their way."""
 
-    requests: dict[int, Request]  # by row
+    requests: dict[int, Sequence]  # by row
     reports: Reports
     budget: int | None = None  # None for prefill
     workload: Workload | None = None
@@ -48,7 +48,7 @@ class _Step(NamedTuple):
 
 
 class Engine:
-    """Not thread-safe, except for `Request.abort`."""
+    """Not thread-safe, except for `Sequence.abort`."""
 
     def __init__(
         self,
@@ -72,12 +72,12 @@ class Engine:
         self._times = SharedTimes[tuple[Workload, int]]()
         self._clear()
 
-    def request(self, prompt_ids: list[int], params: SamplingParams) -> Request:
+    def request(self, prompt_ids: list[int], params: SamplingParams) -> Sequence:
         longest = min(len(prompt_ids) + params.max_tokens, self._max_model_len)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        return Request(prompt_ids, params, pages_needed=pages_for(longest), seed=seed)
+        return Sequence(prompt_ids, params, pages_needed=pages_for(longest), seed=seed)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Sequence) -> None:
         # It stays on until the engine is idle, so the order in which rows end compiles nothing.
         self._sampled |= request.params.temperature > 0 or request.params.logprobs
         self.scheduler.waiting.append(request)
@@ -116,7 +116,7 @@ class Engine:
         self._pipeline = Pipeline[_Step](self._clock)
         # Each is a batch of one, with its count of cached tokens, until its prompt is done.
         self._prefilling: dict[int, tuple[Rows | None, int]] = {}
-        self._decoding: dict[int, Request] = {}  # the slots that may be running in `_batch`
+        self._decoding: dict[int, Sequence] = {}  # the slots that may be running in `_batch`
         self._batch: Rows | None = None
         self._sampled = False
 
@@ -176,7 +176,7 @@ class Engine:
                 expected += int(rate * len(step.reports))
         return expected < self._tokens_left(request)
 
-    def _tokens_left(self, request: Request) -> int:
+    def _tokens_left(self, request: Sequence) -> int:
         room = self._max_model_len - len(request.prompt_ids)
         return min(request.params.max_tokens, room) - len(request.output_ids)
 
@@ -218,7 +218,7 @@ class Engine:
                 if self._observer is not None and result is not None:
                     self._observer(request, jax.tree.map(itemgetter((index, row)), result))
 
-    def _count_acceptance(self, budget: int, report: StepReport, live: dict[int, Request]) -> None:
+    def _count_acceptance(self, budget: int, report: StepReport, live: dict[int, Sequence]) -> None:
         if budget:
             self.accepted_drafts += report.accepted_drafts(list(live))
             self.drafted_rows += report.uncut_rounds(list(live))
@@ -240,11 +240,11 @@ class Engine:
         return time.perf_counter() - self.programs.compile_seconds
 
 
-def _live(step: _Step) -> dict[int, Request]:
+def _live(step: _Step) -> dict[int, Sequence]:
     return {row: request for row, request in step.requests.items() if not request.finish_reason}
 
 
-def _record(request: Request, report: RowReport) -> int:
+def _record(request: Sequence, report: RowReport) -> int:
     """Returns the passes that the request used. A stop string makes the later ones void."""
     before = len(request.output_ids)
     request.output_ids += report.tokens

@@ -1,7 +1,7 @@
 """The engine's compiled steps. Each updates its state in place, and none waits for the device."""
 
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,8 +24,8 @@ from kdtree_jax.decode.weights import Caches, Weights
 from kdtree_jax.engine.buckets import Rounds
 from kdtree_jax.engine.compile.compiler import start_compiling
 from kdtree_jax.engine.report import Report, Reports, make_report
-from kdtree_jax.engine.request import Request
 from kdtree_jax.engine.rows import row_inputs
+from kdtree_jax.engine.sequence import Sequence
 
 # A prefill chunk's length, or a round's tree.
 Pass = int | TreeShape
@@ -57,7 +57,7 @@ class Programs:
         self._cache_shapes = self._shapes(caches)
         self._started: dict[Hashable, Future[Compiled]] = {}
 
-    def new_rows(self, requests: Sequence[Request | None]) -> Rows:
+    def new_rows(self, requests: list[Sequence | None]) -> Rows:
         """None stands for an idle slot."""
         return self._wait(self._new_rows(len(requests)))(*self._row_inputs(requests))
 

@@ -1,19 +1,18 @@
 """Lays requests out as arrays."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from kdtree_jax.decode.sampling_params import SamplingParams, seed_words
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.request import Request
+from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.layers.cache import pages_for
 from kdtree_jax.layers.sampler import Sampler
 
 
 def row_inputs(
-    weights: Weights, max_model_len: int, requests: Sequence[Request | None]
+    weights: Weights, max_model_len: int, requests: list[Sequence | None]
 ) -> tuple[Any, ...]:
     """The arguments of `new_rows`, on the host. None stands for an idle slot."""
     batch, vocab_size = len(requests), weights.target.config.vocab_size

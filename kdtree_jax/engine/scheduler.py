@@ -3,15 +3,15 @@
 from collections import deque
 from itertools import count
 
-from kdtree_jax.engine.request import Request
+from kdtree_jax.engine.sequence import Sequence
 
 
 class Scheduler:
     """A request waits until it can have every page that it could need, so none stalls halfway."""
 
     def __init__(self, slots: int, pages: int) -> None:
-        self.waiting: deque[Request] = deque()
-        self.running: dict[int, Request] = {}
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[int, Sequence] = {}
         self.free_pages = list(range(pages))
         self._slots = slots
 

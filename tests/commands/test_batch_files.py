@@ -5,7 +5,7 @@ import pytest
 
 from kdtree_jax import SamplingParams
 from kdtree_jax.cli import prompts_file
-from kdtree_jax.llm.runner import Runner
+from kdtree_jax.client.client import EngineClient
 from kdtree_jax.loading.blueprint import Blueprint
 from tests.support import draws, toy
 from tests.support.commands import SMALL
@@ -85,13 +85,13 @@ def test_results_come_in_order_and_resume_loses_and_doubles_nothing(batch, tmp_p
         lines = map(json.loads, output.read_text().splitlines())
         return [{key: value for key, value in line.items() if key != "stats"} for line in lines]
 
-    def interrupted_after_two(self, tasks):
-        completions = complete(self, tasks)
+    def interrupted_after_two(self, requests):
+        completions = complete(self, requests)
         yield from (next(completions), next(completions))
         assert len(results()) == 2  # they were flushed as they came
         raise KeyboardInterrupt
 
-    output, text, complete = tmp_path / "out.jsonl", "\n".join(LINES), Runner.complete
+    output, text, complete = tmp_path / "out.jsonl", "\n".join(LINES), EngineClient.complete
     assert batch(text)[:2] == (0, "")
     clean = results()
     assert [(line["index"], line["id"]) for line in clean] == [
@@ -107,7 +107,7 @@ def test_results_come_in_order_and_resume_loses_and_doubles_nothing(batch, tmp_p
 
     output.unlink()
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "complete", interrupted_after_two)
+        patch.setattr(EngineClient, "complete", interrupted_after_two)
         assert batch(text)[0] == 130
     output.write_bytes(output.read_bytes()[:-20])  # as a kill in mid-write would leave it
     assert batch(text, "--resume")[0] == 0

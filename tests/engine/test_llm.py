@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from kdtree_jax import LLM, SamplingParams
+from kdtree_jax.config import EngineConfig
 from kdtree_jax.engine import engine
 from kdtree_jax.engine.buckets import Rounds
 from kdtree_jax.engine.engine import NonFiniteLogitsError
 from kdtree_jax.engine.programs import Programs
 from kdtree_jax.errors import UserError
-from kdtree_jax.llm.setup import Setup
 from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.device_memory import DeviceMemory
 from tests.support import drafters, toy
@@ -163,7 +163,7 @@ def test_bad_options_are_named(options, toy_target, toy_drafter):
 
 def test_budgets_are_clamped_and_plain_decoding_loads_no_drafter(toy_target, toy_drafter):
     def setup(draft_model=toy_drafter, **sizes):
-        return Setup.make(ModelOptions(model=toy_target, draft_model=draft_model), **sizes)
+        return EngineConfig.make(ModelOptions(model=toy_target, draft_model=draft_model), **sizes)
 
     on_h200 = setup(memory=DeviceMemory.named("h200"), draft_topk=1)
     assert [shape[:2] for shape in on_h200.buckets.shapes] == [(0, 1), (7, 1)]
@@ -179,11 +179,11 @@ def test_auto_changes_no_output_and_drafts_from_a_current_context(scripted_llm, 
 
     def drafter_cache(llm):
         assert llm.generate([PROMPTS[1]], TWENTY)[0].token_ids == outputs[1]
-        return np.asarray(llm._runner.engine.caches.drafter)
+        return np.asarray(llm._client.engine.caches.drafter)
 
     auto, fixed = scripted_llm(outputs, tree_budget="auto"), scripted_llm(outputs)
     np.testing.assert_allclose(drafter_cache(auto), drafter_cache(fixed), atol=1e-4, rtol=0)
-    assert 0 < auto._runner.engine.accepted_drafts < fixed._runner.engine.accepted_drafts
+    assert 0 < auto._client.engine.accepted_drafts < fixed._client.engine.accepted_drafts
     for prompt, output in zip(PROMPTS, outputs, strict=True):
         [completion] = auto.generate([prompt], TWENTY)
         assert (completion.token_ids, completion.stats.compile_seconds) == (output, 0)

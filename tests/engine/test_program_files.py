@@ -13,7 +13,7 @@ from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine import programs
 from kdtree_jax.engine.buckets import ONE_ROUND
 from kdtree_jax.engine.compile import compiler, program_files
-from kdtree_jax.engine.request import Request
+from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.layers.moe import Router
 from tests.support import commands
 
@@ -35,7 +35,7 @@ def folder(tmp_path, monkeypatch):
 def prefilled(weights):
     caches = weights.allocate_caches(1)
     steps = programs.Programs(weights, caches, 64, rounds=ONE_ROUND, with_trees=False)
-    rows = steps.new_rows([Request([5, 6, 7], SamplingParams(), 1, pages=[0])])
+    rows = steps.new_rows([Sequence([5, 6, 7], SamplingParams(), 1, pages=[0])])
     state = steps.run(DecodeState(caches, rows), 8, sampled=False)[0]
     assert caches.target[0].is_deleted()
     return state.rows.tokens.tolist(), np.asarray(state.caches.target[-1]).tolist()

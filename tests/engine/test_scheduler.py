@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from kdtree_jax.engine.request import Request
 from kdtree_jax.engine.scheduler import Scheduler
+from kdtree_jax.engine.sequence import Sequence
 
 SLOTS, PAGES = 4, 9
 
@@ -14,7 +14,7 @@ def test_no_page_is_leaked_or_shared_and_no_request_is_lost(seed):
     arrived, started, cancelled = [], [], set()
     while len(arrived) < 200 or scheduler.waiting or scheduler.running:
         for _ in range(rng.randrange(3) if len(arrived) < 200 else 0):
-            arrived.append(Request([0], None, pages_needed=rng.randint(1, PAGES)))
+            arrived.append(Sequence([0], None, pages_needed=rng.randint(1, PAGES)))
             scheduler.waiting.append(arrived[-1])
         if arrived and rng.random() < 0.2:
             cancelled.add(victim := rng.choice(arrived))

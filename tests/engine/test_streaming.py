@@ -74,11 +74,11 @@ def test_threads_share_an_engine(perfect, outputs):
 def test_an_abandoned_stream_leaves_nothing_behind(perfect, outputs):
     stream = perfect.stream_generate(PROMPTS[3], replace(TWENTY, max_tokens=100))
     next(stream)
-    [request] = perfect._runner.engine.scheduler.running.values()
+    [request] = perfect._client.engine.scheduler.running.values()
     del stream
     assert perfect.generate([PROMPTS[2]], TWENTY)[0].token_ids == outputs[2]
     assert request.rounds <= 1
-    assert len(perfect._runner.engine.scheduler.free_pages) == 7
+    assert len(perfect._client.engine.scheduler.free_pages) == 7
 
 
 def test_an_interrupt_in_mid_step_fails_its_batch_and_spares_later_calls(perfect, outputs):

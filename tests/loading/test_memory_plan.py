@@ -5,8 +5,8 @@ import jax
 import pytest
 
 from kdtree_jax import LLM, generate
+from kdtree_jax.config import EngineConfig
 from kdtree_jax.errors import UserError
-from kdtree_jax.llm.setup import Setup
 from kdtree_jax.loading import device_memory
 from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.device_memory import DeviceMemory
@@ -24,14 +24,16 @@ def clean_environment(monkeypatch):
 
 def kimi_plan(card, shards=8, **sizes):
     options = ModelOptions(**KIMI, tensor_parallel_size=shards)
-    return Setup.make(options, memory=DeviceMemory.named(card), **sizes).plan
+    return EngineConfig.make(options, memory=DeviceMemory.named(card), **sizes).plan
 
 
 @pytest.mark.parametrize("shards", [1, 8])
 def test_the_plan_counts_the_bytes_that_a_device_holds(shards, load_on, toy_target, toy_drafter):
     weights = load_on(shards, toy_target, toy_drafter)
     options = {"model": toy_target, "draft_model": toy_drafter, "dtype": "float32"}
-    plan = Setup.make(ModelOptions(**options, tensor_parallel_size=shards), max_num_seqs=2).plan
+    plan = EngineConfig.make(
+        ModelOptions(**options, tensor_parallel_size=shards), max_num_seqs=2
+    ).plan
 
     def held(tree):
         return sum(array.addressable_shards[-1].data.nbytes for array in jax.tree.leaves(tree))

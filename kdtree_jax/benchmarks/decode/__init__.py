@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from kdtree_jax.cli.model_flags import make_setup
+from kdtree_jax.cli.model_flags import make_config
+from kdtree_jax.client.client import EngineClient
+from kdtree_jax.client.completion import Completion
 from kdtree_jax.decode.sampling_params import SamplingParams
-from kdtree_jax.engine.completion import Completion
 from kdtree_jax.errors import UserError, require_int
-from kdtree_jax.llm.runner import Runner
 from kdtree_jax.training.corpus import DEFAULT_SOURCES, Corpus
 
 _CONTEXT_CHARACTERS = 600
@@ -50,10 +50,15 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
     params = SamplingParams(
         max_tokens=require_int("--max-tokens", args.max_tokens, 2), ignore_eos=True
     )
-    setup = make_setup(args)
-    encode, room = setup.require_tokenizer().encode, setup.plan.max_model_len - params.max_tokens
-    tasks = [setup.task(encode(prompt)[-max(room, 1) :], params) for prompt in prompts]
-    if (drafter := setup.blueprint.drafter) is None:
+    config = make_config(args)
+    encode, room = (
+        config.inputs.require_tokenizer().encode,
+        config.plan.max_model_len - params.max_tokens,
+    )
+    requests = [
+        config.inputs.request(encode(prompt)[-max(room, 1) :], params) for prompt in prompts
+    ]
+    if (drafter := config.blueprint.drafter) is None:
         raise UserError("the comparison needs a --draft-model and a --tree-budget above 0")
     modes = {
         "plain": {"tree_budget": 0},
@@ -62,10 +67,10 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
     }
     table, plain = [], None
     for mode, changes in modes.items():
-        setup = make_setup(argparse.Namespace(**vars(args) | changes | {"max_num_seqs": 1}))
-        runner = Runner(setup)
-        [warm_up] = runner.complete(tasks[:1])
-        completions = list(runner.complete(tasks))
+        config = make_config(argparse.Namespace(**vars(args) | changes | {"max_num_seqs": 1}))
+        client = EngineClient(config)
+        [warm_up] = client.complete(requests[:1])
+        completions = list(client.complete(requests))
         outputs = [completion.token_ids for completion in completions]
         plain = plain or outputs
         seconds = sum((len(c.token_ids) - 1) / (c.stats.generation_tps or 1) for c in completions)
@@ -73,7 +78,7 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
         table.append(
             {
                 "mode": mode,
-                "budget": setup.shape.budget,
+                "budget": config.shape.budget,
                 "tokens/s": sum(len(ids) - 1 for ids in outputs) / seconds,
                 "acceptance": acceptance(completions),
                 "repeated 8-grams": repeated_share(outputs),
@@ -84,7 +89,7 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
                 "kernels": "+".join(sorted(set(warm_up.stats.kernel_backend.values()))),
             }
         )
-        del runner  # its cache may fill the device
+        del client  # its cache may fill the device
     return table
 
 

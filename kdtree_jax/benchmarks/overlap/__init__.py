@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from kdtree_jax.benchmarks.common.stand_ins import expected_experts, moe_blocks, with_stand_ins
 from kdtree_jax.benchmarks.decode import held_out_prompts
-from kdtree_jax.cli.model_flags import make_setup
+from kdtree_jax.cli.model_flags import make_config
 from kdtree_jax.decode.loop import decode_round, prefill
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.errors import UserError, require_int
@@ -40,7 +40,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    blueprint, rounds = make_setup(args).blueprint, require_int("--rounds", args.rounds, 1)
+    blueprint, rounds = make_config(args).blueprint, require_int("--rounds", args.rounds, 1)
     if blueprint.tokenizer is None or not (blocks := moe_blocks(blueprint.target)):
         raise UserError("this benchmark needs a mixture of experts with a tokenizer")
     texts = held_out_prompts(args.data, require_int("--num-prompts", args.num_prompts, 1))

@@ -11,11 +11,11 @@ from tqdm import tqdm
 
 from kdtree_jax.benchmarks.common.transformers_baseline import TransformersModel
 from kdtree_jax.benchmarks.pretrained.prompts import PROMPTS
-from kdtree_jax.cli.model_flags import make_setup
+from kdtree_jax.cli.model_flags import make_config
+from kdtree_jax.client.client import EngineClient
 from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import require_int
-from kdtree_jax.llm.job import Task
-from kdtree_jax.llm.runner import Runner
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LOOKUP_TOKENS = 10  # the value in transformers' own examples
@@ -27,7 +27,7 @@ class Output(NamedTuple):
     compile_seconds: float = 0.0
 
 
-Contender = Callable[[Task], Output]
+Contender = Callable[[Request], Output]
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -42,16 +42,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> list[dict[str, Any]]:
     """Speeds are new tokens over the time of whole requests: with prefill, less compilation."""
     params = SamplingParams(max_tokens=require_int("--max-tokens", args.max_tokens, 2))
-    repeats, setup = require_int("--repeats", args.repeats, 1), make_setup(args)
-    tasks = {
-        kind: [setup.chat_task([{"role": "user", "content": p}], params, False) for p in prompts]
+    repeats, config = require_int("--repeats", args.repeats, 1), make_config(args)
+    requests = {
+        kind: [
+            config.inputs.chat_request([{"role": "user", "content": p}], params, False)
+            for p in prompts
+        ]
         for kind, prompts in PROMPTS.items()
     }
     table = []
-    for kind, of_kind in tasks.items():
+    for kind, of_kind in requests.items():
         # New engines, since `auto` would carry over what it learnt from the other kind.
-        contenders = _contenders(args, setup.blueprint.target.runtime.dtype)
-        results = [_race(contenders, task, repeats) for task in tqdm(of_kind, kind)]
+        contenders = _contenders(args, config.blueprint.target.runtime.dtype)
+        results = [_race(contenders, request, repeats) for request in tqdm(of_kind, kind)]
         plain = [result["plain"][1].token_ids for result in results]
         for name in contenders:
             seconds, outputs = zip(*(result[name] for result in results), strict=True)
@@ -75,32 +78,34 @@ def _contenders(args: argparse.Namespace, dtype: str) -> dict[str, Contender]:
         args.model, dtype, "cpu" if jax.default_backend() == "cpu" else "cuda"
     )
 
-    def theirs(lookup: int | None, task: Task) -> Output:
-        return Output(model.generate(task.prompt_ids, task.params.max_tokens, lookup))
+    def theirs(lookup: int | None, request: Request) -> Output:
+        return Output(model.generate(request.prompt_ids, request.params.max_tokens, lookup))
 
-    def ours(runner: Runner, task: Task) -> Output:
-        [completion] = runner.complete([task])
+    def ours(client: EngineClient, request: Request) -> Output:
+        [completion] = client.complete([request])
         return Output(
             completion.token_ids, completion.stats.rounds, completion.stats.compile_seconds
         )
 
     contenders: dict[str, Contender] = {}
     for budget in dict.fromkeys([0, args.tree_budget, *args.fixed_budgets]):
-        runner = Runner(make_setup(argparse.Namespace(**vars(args) | {"tree_budget": budget})))
-        contenders[f"budget {budget}" if budget else "plain"] = partial(ours, runner)
+        client = EngineClient(
+            make_config(argparse.Namespace(**vars(args) | {"tree_budget": budget}))
+        )
+        contenders[f"budget {budget}" if budget else "plain"] = partial(ours, client)
     contenders["transformers"] = partial(theirs, None)
     contenders["transformers, prompt lookup"] = partial(theirs, _LOOKUP_TOKENS)
     return contenders
 
 
 def _race(
-    contenders: dict[str, Contender], task: Task, repeats: int
+    contenders: dict[str, Contender], request: Request, repeats: int
 ) -> dict[str, tuple[float, Output]]:
     """Each one's fastest run. They take turns, so that a busy spell slows all of them."""
     runs: dict[str, list[tuple[float, Output]]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, contender in contenders.items():
             start = time.perf_counter()
-            output = contender(task)
+            output = contender(request)
             runs[name].append((time.perf_counter() - start - output.compile_seconds, output))
     return {name: min(each) for name, each in runs.items()}

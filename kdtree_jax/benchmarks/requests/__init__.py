@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import psutil
 
-from kdtree_jax.cli.model_flags import make_setup
+from kdtree_jax.cli.model_flags import make_config
+from kdtree_jax.client.client import EngineClient
+from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import require_int
 from kdtree_jax.layers.cache import pages_for
-from kdtree_jax.llm.job import Task
-from kdtree_jax.llm.runner import Runner
-from kdtree_jax.llm.setup import Setup
 
 _LONGEST_PROMPT = 150  # two chunks of prefill
 _CHECKS = 20  # solo runs for each row
@@ -39,23 +39,23 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     most = require_int("--num-requests", args.num_requests, 10)
     longest = _LONGEST_PROMPT + require_int("--max-tokens", args.max_tokens, 1)
     pages = require_int("--pages", args.pages, pages_for(longest))
-    setup = make_setup(args)
-    setup = replace(setup, plan=replace(setup.plan, pages=min(pages, setup.plan.pages)))
-    runner, first_seconds = Runner(setup), None
+    config = make_config(args)
+    config = replace(config, plan=replace(config.plan, pages=min(pages, config.plan.pages)))
+    client, first_seconds = EngineClient(config), None
 
-    def task(index: int) -> Task:
-        return _task(setup, index, args.max_tokens)
+    def request(index: int) -> Request:
+        return _request(config, index, args.max_tokens)
 
     # Compiled programs take memory, so both batch sizes are compiled first.
-    brief = Task([0], SamplingParams(max_tokens=2, logprobs=True))
-    for batch in 1, setup.buckets.max_num_seqs:
-        list(runner.complete([brief] * batch))
+    brief = Request([0], SamplingParams(max_tokens=2, logprobs=True))
+    for batch in 1, config.buckets.max_num_seqs:
+        list(client.complete([brief] * batch))
     for count in most // 10, most:
         sampled = [index for index in range(count) if index % len(_SETTINGS)]
         checked = dict.fromkeys(random.Random(0).sample(sampled, min(_CHECKS, len(sampled))))
-        programs, tokens, resident = runner.engine.programs, 0, []
+        programs, tokens, resident = client.engine.programs, 0, []
         start = time.perf_counter() - programs.compile_seconds
-        for index, completion in enumerate(runner.complete(map(task, range(count)))):
+        for index, completion in enumerate(client.complete(map(request, range(count)))):
             tokens += len(completion.token_ids)
             if index in checked:
                 checked[index] = completion.token_ids
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
                 resident.append(_megabytes_in_use())
         seconds = time.perf_counter() - programs.compile_seconds - start
         first_seconds = first_seconds or seconds
-        solo = {index: next(runner.complete([task(index)])).token_ids for index in checked}
+        solo = {index: next(client.complete([request(index)])).token_ids for index in checked}
         yield {
             "requests": count,
             "tokens": tokens,
@@ -71,21 +71,21 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
             "x the first": seconds / first_seconds,
             "MB after a tenth": resident[0],
             "MB at the end": resident[-1],
-            "pages lost": setup.plan.pages - len(runner.engine.scheduler.free_pages),
+            "pages lost": config.plan.pages - len(client.engine.scheduler.free_pages),
             "checked": len(checked),
             "equal to solo": sum(solo[index] == ids for index, ids in checked.items()),
         }
 
 
-def _task(setup: Setup, index: int, max_tokens: int) -> Task:
-    rng, vocabulary = random.Random(index), range(setup.blueprint.target.config.vocab_size)
+def _request(config: EngineConfig, index: int, max_tokens: int) -> Request:
+    rng, vocabulary = random.Random(index), range(config.blueprint.target.config.vocab_size)
     params = SamplingParams(
         **_SETTINGS[index % len(_SETTINGS)],
         max_tokens=rng.randint(1, max_tokens),
         stop_token_ids=rng.sample(vocabulary, rng.randrange(8)),
         seed=index,
     )
-    return setup.task(rng.choices(vocabulary, k=rng.randint(1, _LONGEST_PROMPT)), params)
+    return config.inputs.request(rng.choices(vocabulary, k=rng.randint(1, _LONGEST_PROMPT)), params)
 
 
 def _megabytes_in_use() -> int:

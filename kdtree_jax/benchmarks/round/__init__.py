@@ -20,7 +20,7 @@ from kdtree_jax.benchmarks.round import plot
 from kdtree_jax.benchmarks.round.driver import Driver, Job, Seconds
 from kdtree_jax.benchmarks.round.stages import bytes_read, microseconds_by_stage
 from kdtree_jax.cli.command import note
-from kdtree_jax.cli.model_flags import make_setup
+from kdtree_jax.cli.model_flags import make_config
 from kdtree_jax.decode.prefill import GPU_PREFILL_CHUNK
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.engine.buckets import GPU_BUDGETS
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     act_as_rank_zero(args.mock_devices)
     timing.require_gpu()
     length = args.max_model_len or max(context, prompt) + _ROOM
-    blueprint = make_setup(argparse.Namespace(**vars(args) | {"max_model_len": length})).blueprint
+    blueprint = make_config(argparse.Namespace(**vars(args) | {"max_model_len": length})).blueprint
     models = blueprint.drafter, blueprint.target.config.vocab_size
     jobs = [
         Job(TreeShape.fit(budget, args.draft_topk, *models), sampled)

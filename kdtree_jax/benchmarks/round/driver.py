@@ -20,7 +20,7 @@ from kdtree_jax.decode.state import DecodeState, Rows, Status
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine.buckets import GPU_ROUNDS
 from kdtree_jax.engine.programs import Pass, Programs
-from kdtree_jax.engine.request import Request
+from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.layers.cache import pages_for
 
 _TIMED, _REPEATS = 8, 3  # dispatches
@@ -99,7 +99,7 @@ class Driver:
             0, _TOKEN_IDS, self.context if job.rounds else self.prompt
         )
         params = SamplingParams(temperature=float(job.sampled), top_p=0.95, ignore_eos=True)
-        row = programs.new_rows([Request(ids.tolist(), params, pages, pages=list(range(pages)))])
+        row = programs.new_rows([Sequence(ids.tolist(), params, pages, pages=list(range(pages)))])
         if job.rounds:
             running = {"lengths": self.context, "output_lengths": 1, "status": Status.RUNNING}
             changes: Any = {name: np.full(1, value, np.int32) for name, value in running.items()}

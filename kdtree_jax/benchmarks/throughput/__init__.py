@@ -15,17 +15,17 @@ import jax
 from kdtree_jax.benchmarks.common.direct import prefilled
 from kdtree_jax.benchmarks.decode import TREE_BUDGET, acceptance, held_out_prompts
 from kdtree_jax.benchmarks.throughput import workers
-from kdtree_jax.cli.model_flags import make_setup
+from kdtree_jax.cli.model_flags import make_config
 from kdtree_jax.cli.prompts import token_ids as integers
+from kdtree_jax.client.client import EngineClient
+from kdtree_jax.client.completion import Completion
+from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.prefill import PREFILL_CHUNK
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.state import DecodeState
 from kdtree_jax.decode.tree_shape import TreeShape
-from kdtree_jax.engine.completion import Completion
+from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, require_int
-from kdtree_jax.llm.job import Task
-from kdtree_jax.llm.runner import Runner
-from kdtree_jax.llm.setup import Setup
 from kdtree_jax.loading.dummy import with_random_weights
 from kdtree_jax.training.corpus import DEFAULT_SOURCES
 
@@ -60,12 +60,12 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     require_int("--max-tokens", args.max_tokens, 2)
     require_int("--repeats", args.repeats, 1)
     groups = [
-        (batch, False, _greedy_cases(_setup(args, require_int("each of --batch-sizes", batch, 1))))
+        (batch, False, _greedy_cases(_config(args, require_int("each of --batch-sizes", batch, 1))))
         for batch in args.batch_sizes
     ]
     if batch := require_int("--sampled-batch-size", args.sampled_batch_size, 0):
-        setup = _setup(args, batch)
-        groups.append((batch, True, [_chain(setup), _tree(_fit(setup, TREE_BUDGET))]))
+        config = _config(args, batch)
+        groups.append((batch, True, [_chain(config), _tree(_fit(config, TREE_BUDGET))]))
     most = max([require_int("--num-prompts", args.num_prompts, 1), *(g[0] for g in groups)])
     prompts = held_out_prompts(args.data, most)
     jobs = [partial(_prepare, args, prompts, *group) for group in groups]
@@ -83,31 +83,31 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         yield row | {"% of best fixed": share}
 
 
-def _setup(args: argparse.Namespace, batch: int) -> Setup:
+def _config(args: argparse.Namespace, batch: int) -> EngineConfig:
     context = args.max_model_len or PREFILL_CHUNK + args.max_tokens
     if context <= args.max_tokens:
         raise UserError(f"--max-tokens must be below --max-model-len ({context})")
     sizes = {"max_num_seqs": batch, "max_model_len": context}
-    return make_setup(argparse.Namespace(**vars(args) | sizes))
+    return make_config(argparse.Namespace(**vars(args) | sizes))
 
 
-def _greedy_cases(setup: Setup) -> list[Case]:
+def _greedy_cases(config: EngineConfig) -> list[Case]:
     """Larger trees cannot help a useless drafter."""
-    shapes = setup.buckets.shapes_for(setup.buckets.max_num_seqs)
+    shapes = config.buckets.shapes_for(config.buckets.max_num_seqs)
     auto = [*map(_tree, shapes[1:]), Case("auto", "real", shapes)]
-    if setup.blueprint.draft_source is not None:
+    if config.blueprint.draft_source is not None:
         auto += [case._replace(drafter="useless") for case in (auto[0], auto[-1])]
-    return [Case("plain", "none", shapes[:1]), _chain(setup), *auto]
+    return [Case("plain", "none", shapes[:1]), _chain(config), *auto]
 
 
-def _fit(setup: Setup, budget: int, topk: int | None = None) -> TreeShape:
-    blueprint = setup.blueprint
+def _fit(config: EngineConfig, budget: int, topk: int | None = None) -> TreeShape:
+    blueprint = config.blueprint
     return TreeShape.fit(budget, topk, blueprint.drafter, blueprint.target.config.vocab_size)
 
 
-def _chain(setup: Setup) -> Case:
-    assert setup.blueprint.drafter is not None
-    return Case("chain", "real", (_fit(setup, setup.blueprint.drafter.depth, topk=1),))
+def _chain(config: EngineConfig) -> Case:
+    assert config.blueprint.drafter is not None
+    return Case("chain", "real", (_fit(config, config.blueprint.drafter.depth, topk=1),))
 
 
 def _tree(shape: TreeShape) -> Case:
@@ -118,52 +118,59 @@ def _prepare(
     args: argparse.Namespace, prompts: list[str], batch: int, sampled: bool, cases: list[Case]
 ) -> Iterator[dict[str, Any]]:
     """Compiles now. The rows are measured as they are taken."""
-    setup = _setup(args, batch)
-    real = setup.blueprint.load()
+    config = _config(args, batch)
+    real = config.blueprint.load()
     weights = {"real": real, "none": real.without_drafter()}
     if any(case.drafter == "useless" for case in cases):
         weights["useless"] = replace(real, drafter=with_random_weights(real.drafter, real.mesh))
-    runners = []
+    clients = []
     for case in cases:
-        buckets = replace(setup.buckets, shapes=case.shapes)
-        runners.append(Runner(replace(setup, buckets=buckets), weights=weights[case.drafter]))
-        runners[-1].engine.programs.prepare(batch, buckets.chunks, case.shapes, sampled=sampled)
+        buckets = replace(config.buckets, shapes=case.shapes)
+        clients.append(
+            EngineClient(replace(config, buckets=buckets), weights=weights[case.drafter])
+        )
+        clients[-1].engine.programs.prepare(batch, buckets.chunks, case.shapes, sampled=sampled)
 
-    room = min(PREFILL_CHUNK, setup.plan.max_model_len - args.max_tokens)
+    room = min(PREFILL_CHUNK, config.plan.max_model_len - args.max_tokens)
     params = SamplingParams(max_tokens=args.max_tokens, ignore_eos=True)
     settings: Any = _SAMPLED if sampled else {}
-    encode, count = setup.require_tokenizer().encode, max(args.num_prompts // batch, 1) * batch
-    tasks = [
-        setup.task(encode(prompt)[-room:], replace(params, **settings, seed=seed))
+    encode, count = (
+        config.inputs.require_tokenizer().encode,
+        max(args.num_prompts // batch, 1) * batch,
+    )
+    requests = [
+        config.inputs.request(encode(prompt)[-room:], replace(params, **settings, seed=seed))
         for seed, prompt in enumerate(prompts[:count])
     ]
     brief = replace(params, **settings, max_tokens=_WARM_UP_TOKENS)
-    for runner in runners:
-        _complete(runner, [task._replace(params=brief) for task in tasks[:batch]])
-    return _median_runs(args.repeats, list(batched(tasks, batch)), cases, runners)
+    for client in clients:
+        _complete(client, [request._replace(params=brief) for request in requests[:batch]])
+    return _median_runs(args.repeats, list(batched(requests, batch)), cases, clients)
 
 
-def _complete(runner: Runner, tasks: Sequence[Task]) -> list[Completion]:
+def _complete(client: EngineClient, requests: Sequence[Request]) -> list[Completion]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the acceptance length is stuck")
-        return list(runner.complete(tasks))
+        return list(client.complete(requests))
 
 
 def _median_runs(
-    repeats: int, batches: list[tuple[Task, ...]], cases: list[Case], runners: list[Runner]
+    repeats: int, batches: list[tuple[Request, ...]], cases: list[Case], clients: list[EngineClient]
 ) -> Iterator[dict[str, Any]]:
     """The cases take turns, so that a change in the machine's speed hits them all."""
     # Loading any program drops the others' CUDA graphs, and `auto` must have timed its budgets.
-    for runner in runners:
-        _complete(runner, batches[-1])
-    turns = [list(map(partial(_measure, batches), cases, runners)) for _ in range(repeats)]
+    for client in clients:
+        _complete(client, batches[-1])
+    turns = [list(map(partial(_measure, batches), cases, clients)) for _ in range(repeats)]
     for rows in zip(*turns, strict=True):
         yield sorted(rows, key=lambda row: row["tokens/s"])[repeats // 2]
 
 
-def _measure(batches: list[tuple[Task, ...]], case: Case, runner: Runner) -> dict[str, Any]:
+def _measure(
+    batches: list[tuple[Request, ...]], case: Case, client: EngineClient
+) -> dict[str, Any]:
     start = time.perf_counter()
-    results = [_complete(runner, tasks) for tasks in batches]
+    results = [_complete(client, requests) for requests in batches]
     wall = time.perf_counter() - start
     completions = [completion for result in results for completion in result]
     # The request that took the most rounds was charged them all.
@@ -173,7 +180,7 @@ def _measure(batches: list[tuple[Task, ...]], case: Case, runner: Runner) -> dic
     tokens = sum(len(completion.token_ids) for completion in completions)
     gap = dispatch_ms = None
     if case.mode != "auto":
-        unread, dispatch_ms = _without_reads(runner, batches[-1], case.shapes[0], rounds[-1])
+        unread, dispatch_ms = _without_reads(client, batches[-1], case.shapes[0], rounds[-1])
         gap = 100 * (1 - unread / seconds[-1])
     return {
         "batch": len(batches[0]),
@@ -190,12 +197,12 @@ def _measure(batches: list[tuple[Task, ...]], case: Case, runner: Runner) -> dic
 
 
 def _without_reads(
-    runner: Runner, tasks: Sequence[Task], shape: TreeShape, rounds: int
+    client: EngineClient, requests: Sequence[Request], shape: TreeShape, rounds: int
 ) -> tuple[float, float]:
     """The seconds that the same rounds take when all are queued at once, and the ms of the
     quickest dispatch. If that is as long as its rounds, dispatch is the limit and hides the gap."""
-    engine, sampled, dispatches = runner.engine, tasks[0].params.temperature > 0, []
-    rows = prefilled(engine, tasks, PREFILL_CHUNK, sampled=sampled)
+    engine, sampled, dispatches = client.engine, requests[0].params.temperature > 0, []
+    rows = prefilled(engine, requests, PREFILL_CHUNK, sampled=sampled)
     state = jax.block_until_ready(DecodeState(engine.caches, rows))
     start = time.perf_counter()
     for _ in range(0, rounds, engine.programs.rounds.at(shape.budget)):

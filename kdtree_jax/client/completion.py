@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kdtree_jax.engine.request import Request
+from kdtree_jax.engine.sequence import Sequence
 
 
 @dataclass(frozen=True)
@@ -17,13 +17,13 @@ class Stats:
     kernel_backend: dict[str, str]  # for each op
 
     @classmethod
-    def of(cls, request: Request, compile_seconds: float, backends: dict[str, str]) -> "Stats":
-        from_rounds = len(request.output_ids) - 1
+    def of(cls, sequence: Sequence, compile_seconds: float, backends: dict[str, str]) -> "Stats":
+        from_rounds = len(sequence.output_ids) - 1
         return cls(
-            rounds=request.rounds,
-            acceptance_length=from_rounds / request.rounds if request.rounds else None,
-            prompt_tps=len(request.prompt_ids) / request.prefill_seconds,
-            generation_tps=from_rounds / request.round_seconds if request.rounds else None,
+            rounds=sequence.rounds,
+            acceptance_length=from_rounds / sequence.rounds if sequence.rounds else None,
+            prompt_tps=len(sequence.prompt_ids) / sequence.prefill_seconds,
+            generation_tps=from_rounds / sequence.round_seconds if sequence.rounds else None,
             compile_seconds=compile_seconds,
             kernel_backend=dict(backends),
         )

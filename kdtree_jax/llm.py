@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from kdtree_jax.client.client import EngineClient
+from kdtree_jax.client.completion import Completion
+from kdtree_jax.client.output import Piece
+from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import Sampling, SamplingParams, one_for_each
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.completion import Completion
 from kdtree_jax.errors import UserError
-from kdtree_jax.llm.job import Piece
-from kdtree_jax.llm.runner import Runner
-from kdtree_jax.llm.setup import Prompt, Setup
+from kdtree_jax.inputs import Prompt
 from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.locate import ModelName
 from kdtree_jax.text.chat import Message
@@ -64,14 +65,14 @@ class LLM:
             draft_causal=draft_causal,
             draft_rope_amplitude=draft_rope_amplitude,
         )
-        self._setup = Setup.make(
+        self._config = EngineConfig.make(
             options,
             tree_budget=tree_budget,
             draft_topk=draft_topk,
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
         )
-        self._runner = Runner(self._setup)
+        self._client = EngineClient(self._config)
 
     def generate(
         self, prompts: str | Sequence[Prompt], params: Sampling | None = None
@@ -86,16 +87,18 @@ class LLM:
             raise UserError(f"prompts must be a string or a list of prompts, got {prompts!r}")
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         pairs = enumerate(zip(prompts, one_for_each(params, len(prompts)), strict=True))
-        tasks = [self._setup.task(*pair, label=f"prompt {index}") for index, pair in pairs]
-        return list(self._runner.complete(tasks))
+        requests = [
+            self._config.inputs.request(*pair, label=f"prompt {index}") for index, pair in pairs
+        ]
+        return list(self._client.complete(requests))
 
     def stream_generate(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> Iterator[str]:
         """Yields `generate`'s text in pieces as rounds finish. Dropping it ends the request."""
-        self._setup.require_tokenizer()
-        task = self._setup.task(prompt, one_for_each(params, 1)[0])
-        return (event.text for event in self._runner.run([task]) if isinstance(event, Piece))
+        self._config.inputs.require_tokenizer()
+        request = self._config.inputs.request(prompt, one_for_each(params, 1)[0])
+        return (event.text for event in self._client.run([request]) if isinstance(event, Piece))
 
     def chat(
         self,
@@ -104,8 +107,8 @@ class LLM:
         thinking: bool = True,
     ) -> Completion:
         """Answers one conversation. The model's reasoning comes apart from the answer's text."""
-        task = self._setup.chat_task(messages, one_for_each(params, 1)[0], thinking)
-        [completion] = self._runner.complete([task])
+        request = self._config.inputs.chat_request(messages, one_for_each(params, 1)[0], thinking)
+        [completion] = self._client.complete([request])
         return completion
 
 
@@ -118,7 +121,7 @@ def load(
     draft_causal and draft_rope_amplitude.
     """
     # Planning for one request refuses weights that cannot fit before any is read.
-    setup = Setup.make(
+    config = EngineConfig.make(
         ModelOptions(model=model, draft_model=draft_model, **options), max_num_seqs=1
     )
-    return setup.blueprint.load()
+    return config.blueprint.load()
