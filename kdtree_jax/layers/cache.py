@@ -22,10 +22,18 @@ class AttentionMetadata(NamedTuple):
     lengths: Int32[Array, "B"]  # cached tokens
     depths: Int32[Array, "B Q"]  # positions, counted from the end of the cache
     visibility: Bool[Array, "B Q Q"]
+    # Packed prefill only: how many of each row's tokens a layer caches before it attends.
+    write_counts: Int32[Array, "B"] | None = None
 
     @property
     def positions(self) -> Int32[Array, "B Q"]:
         return self.lengths[:, None] + self.depths
+
+    def write_ahead(self, pages: Pages, kv: Float[Array, "B Q width"]) -> Pages:
+        """The pages to attend to. In packed prefill, a row's context may be in this very pass."""
+        if self.write_counts is None:
+            return pages
+        return append((pages,), (kv,), self.page_table, self.lengths, self.write_counts)[0]
 
     @classmethod
     def of_sequence(

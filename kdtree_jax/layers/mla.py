@@ -74,11 +74,12 @@ class MLA(Fusable):
 
     def __call__(
         self, x: Float[Array, "B Q hidden"], pages: Pages, metadata: AttentionMetadata
-    ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"]]:
-        """Returns this shard's part of the output, and the tokens' cache entries."""
+    ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"], Pages]:
+        """Returns this shard's part of the output, the tokens' cache entries and the pages."""
         config = self.config
         q, q_rotary, latent, key = self.queries_and_latents(x, metadata.positions)
         kv = jnp.concatenate([latent, key], -1)
+        pages = metadata.write_ahead(pages, kv)
         key_up, value_up = self.up_projections()
         absorbed = einsum("bqhd,hdc->hbqc", q[..., : key_up.shape[1]], key_up)
         mixed = verify_attention(
@@ -93,7 +94,7 @@ class MLA(Fusable):
             backend=self.runtime.kernel_backend,
         )
         values = einsum("bqhc,hdc->bqhd", mixed, value_up)
-        return self.o_proj(values.reshape(*x.shape[:2], -1)), kv
+        return self.o_proj(values.reshape(*x.shape[:2], -1)), kv, pages
 
     def queries_and_latents(
         self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"]

@@ -99,9 +99,9 @@ class KimiLayer(nnx.Module):
         live: Bool[Array, "B Q"],
         pages: Pages,
         metadata: AttentionMetadata,
-    ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"]]:
-        attended, kv = self.self_attn(self.input_layernorm(x), pages, metadata)
-        return self.feed_forward(x + self.runtime.all_reduce(attended), live), kv
+    ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"], Pages]:
+        attended, kv, pages = self.self_attn(self.input_layernorm(x), pages, metadata)
+        return self.feed_forward(x + self.runtime.all_reduce(attended), live), kv, pages
 
     def feed_forward(
         self, x: Float[Array, "B Q hidden"], live: Bool[Array, "B Q"]
@@ -129,13 +129,16 @@ class Kimi(nnx.Module):
         metadata: AttentionMetadata,
         tap_ids: Sequence[int] = (),
     ) -> TargetPass:
-        x, live = self.embed(token_ids), token_ids >= 0
-        outputs, kv = [], []
+        x = self.embed(token_ids)
+        live = token_ids >= 0
+        outputs, kv, written = [], [], []
         for layer, pages in zip(self.layers, cache, strict=True):
-            x, layer_kv = layer(x, live, pages, metadata)
+            x, layer_kv, pages = layer(x, live, pages, metadata)
             outputs.append(x)
             kv.append(layer_kv)
-        return TargetPass(self.norm(x), tuple(outputs[index] for index in tap_ids), tuple(kv))
+            written.append(pages)
+        taps = tuple(outputs[index] for index in tap_ids)
+        return TargetPass(self.norm(x), taps, tuple(kv), tuple(written))
 
     def embed(self, token_ids: Int32[Array, "*shape"]) -> Float[Array, "*shape hidden"]:
         return self.embed_tokens(token_ids)

@@ -90,13 +90,15 @@ class Attention(GQA, Fusable):
 
     def __call__(
         self, x: Float[Array, "B Q hidden"], pages: Pages, metadata: AttentionMetadata
-    ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"]]:
-        """Returns this shard's part of the output, and the tokens' cache entries."""
+    ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"], Pages]:
+        """Returns this shard's part of the output, the tokens' cache entries and the pages."""
         q, k, v = self.project(x)
-        q, kv = self.queries_from(q, metadata.positions), self.kv_from(k, v, metadata.positions)
+        q = self.queries_from(q, metadata.positions)
+        kv = self.kv_from(k, v, metadata.positions)
+        pages = metadata.write_ahead(pages, kv)
         context = pages, metadata.page_table, metadata.lengths, metadata.visibility, metadata.depths
         mixed = grouped_attention(q, kv, *context, backend=self.runtime.kernel_backend)
-        return self.output(mixed), kv
+        return self.output(mixed), kv, pages
 
 
 class LlamaLayer(nnx.Module):
@@ -110,10 +112,11 @@ class LlamaLayer(nnx.Module):
 
     def __call__(
         self, x: Float[Array, "B Q hidden"], pages: Pages, metadata: AttentionMetadata
-    ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"]]:
-        attended, kv = self.self_attn(self.input_layernorm(x), pages, metadata)
+    ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"], Pages]:
+        attended, kv, pages = self.self_attn(self.input_layernorm(x), pages, metadata)
         x += self.runtime.all_reduce(attended)
-        return x + self.runtime.all_reduce(self.mlp(self.post_attention_layernorm(x))), kv
+        x += self.runtime.all_reduce(self.mlp(self.post_attention_layernorm(x)))
+        return x, kv, pages
 
 
 class Llama(nnx.Module):
@@ -132,13 +135,15 @@ class Llama(nnx.Module):
         metadata: AttentionMetadata,
         tap_ids: Sequence[int] = (),
     ) -> TargetPass:
-        states, kv = [self.embed(token_ids)], []
+        states = [self.embed(token_ids)]
+        kv, written = [], []
         for layer, pages in zip(self.layers, cache, strict=True):
-            x, layer_kv = layer(states[-1], pages, metadata)
+            x, layer_kv, pages = layer(states[-1], pages, metadata)
             states.append(x)
             kv.append(layer_kv)
+            written.append(pages)
         taps = tuple(states[index + 1] for index in tap_ids)
-        return TargetPass(self.norm(states[-1]), taps, tuple(kv))
+        return TargetPass(self.norm(states[-1]), taps, tuple(kv), tuple(written))
 
     def embed(self, token_ids: Int32[Array, "*shape"]) -> Float[Array, "*shape hidden"]:
         return self.embed_tokens(token_ids)

@@ -13,6 +13,7 @@ class TargetPass(NamedTuple):
     hidden: Float[Array, "B Q hidden"]  # after the final norm
     taps: tuple[Float[Array, "B Q hidden"], ...]  # outputs of the tapped layers, with no norm
     kv: tuple[Float[Array, "B Q width"], ...]  # each layer's cache entries
+    cache: Cache  # as it was given, unless the metadata has `write_counts`
 
 
 class TargetConfig(Protocol):
@@ -54,7 +55,7 @@ class Target(Protocol):
         metadata: AttentionMetadata,
         tap_ids: Sequence[int] = (),
     ) -> TargetPass:
-        """Runs new tokens, of which -1 is padding. It writes nothing."""
+        """Runs new tokens, of which -1 is padding. Only packed prefill writes the cache."""
 
     def embed(self, token_ids: Int32[Array, "*shape"]) -> Float[Array, "*shape hidden"]: ...
 
