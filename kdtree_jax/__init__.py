@@ -6,6 +6,7 @@ from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.state import Status
 from kdtree_jax.llm import LLM, load
 from kdtree_jax.loading.locate import load_tokenizer
+from kdtree_jax.version import __version__
 from pallas_kernels import Tree, accept_tree, build_tree, verify_attention
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "SamplingParams",
     "Status",
     "Tree",
+    "__version__",
     "accept_tree",
     "build_tree",
     "decode_round",

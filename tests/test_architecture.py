@@ -9,6 +9,7 @@ from tests.support import commands
 
 # A module may import from its own group and from later ones.
 ORDER = [
+    {"__main__"},
     {"generate", "convert", "train", "bench"},
     {"benchmarks"},
     {"cli", "training"},
@@ -24,7 +25,7 @@ ORDER = [
     {"targets"},
     {"layers"},
     {"sharding", "fields"},
-    {"errors"},
+    {"errors", "version"},
 ]
 LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}
 

@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -11,16 +10,23 @@ from typing import Any, NoReturn
 
 import jax
 
+from kdtree_jax.cli import program_cache
 from kdtree_jax.engine.engine import NonFiniteLogitsError
 from kdtree_jax.errors import UserError
 from kdtree_jax.loading.device_memory import raise_memory_fraction
+from kdtree_jax.version import __version__
 from pallas_kernels.backends import BackendError
+
+SCRIPT = "kdtree-jax"
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, prog: str, **options: Any) -> None:
+        if Path(sys.argv[0]).name == SCRIPT:
+            prog = prog.replace("python -m kdtree_jax.", f"{SCRIPT} ")
         # An abbreviation would stop working as soon as another flag shared its prefix.
-        super().__init__(**options, allow_abbrev=False)
+        super().__init__(prog, **options, allow_abbrev=False)
+        self.add_argument("--version", action="version", version=f"{SCRIPT} {__version__}")
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
@@ -28,8 +34,8 @@ class Parser(argparse.ArgumentParser):
 
 def run(main: Callable[[], None]) -> NoReturn:
     raise_memory_fraction()
-    warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
-    _keep_compiled_programs()
+    warnings.showwarning = _show_warning
+    program_cache.turn_on()
     try:
         main()
         sys.stdout.flush()
@@ -65,18 +71,10 @@ def note(text: str, end: str = "\n") -> None:
         print(text, end=end, file=sys.stderr, flush=True)
 
 
-def _keep_compiled_programs() -> None:
-    """Turns on JAX's persistent cache. A user's own folder, or refusal, stands."""
-    if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
-        return
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kdtree-jax"
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except (OSError, RuntimeError) as error:  # the latter if there is no home folder
-        note(f"warning: compiled programs are not kept ({error}); set JAX_COMPILATION_CACHE_DIR")
-    else:
-        jax.config.update("jax_compilation_cache_dir", str(folder))
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    if removed := program_cache.remove_damaged(str(message)):
+        message = f"{removed[0]} was damaged, so it is compiled again"
+    note(f"warning: {message}")
 
 
 def _fail(problem: object, status: int) -> NoReturn:

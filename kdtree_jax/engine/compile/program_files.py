@@ -7,10 +7,12 @@ ten seconds. These files lie in that cache's folder, and are trusted as it is.
 import hashlib
 import os
 import pickle
+import re
 import tempfile
 import warnings
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,8 @@ from jax.tree_util import PyTreeDef
 
 import pallas_kernels
 
+_DEFAULT_LIMIT = 4 * 2**30
+_NAME = re.compile("[0-9a-f]{64}")
 _LIBRARIES = "jax", "jaxlib", "flax", "numpy"
 _KNOWN_CODE = {"kdtree_jax", "pallas_kernels", "builtins", *_LIBRARIES}
 _SETTINGS = "jax_enable_x64", "jax_default_matmul_precision", "jax_disable_most_optimizations"
@@ -66,14 +70,24 @@ def path_for(request: tuple[Any, ...], mesh: Mesh) -> Path | None:
     )
 
 
+def size_limit() -> int:
+    """In bytes, for these files and again for JAX's own. JAX's setting names another limit."""
+    limit = jax.config.jax_compilation_cache_max_size
+    return _DEFAULT_LIMIT if limit < 0 else limit
+
+
 def read(path: Path) -> bytes | None:
+    """None if the file is absent or damaged. Either way, `write` then puts a good one there."""
     try:
-        return zlib.decompress(path.read_bytes())
+        contents = zlib.decompress(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, zlib.error) as error:
         warnings.warn(f"{path} is unreadable ({error}), so it is compiled again", stacklevel=1)
         return None
+    with suppress(OSError):  # the folder may be read-only
+        os.utime(path)  # marks it as recently used
+    return contents
 
 
 def load(contents: bytes, mesh: Mesh) -> Compiled:
@@ -91,8 +105,23 @@ def write(path: Path, program: Compiled) -> None:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             (Path(folder) / path.name).write_bytes(contents)
             (Path(folder) / path.name).replace(path)
+        trim(path.parent)
     except (OSError, NotImplementedError) as error:  # the latter if JAX hoists constants
         warnings.warn(f"a compiled program is not kept ({error})", stacklevel=1)
+
+
+def trim(folder: Path) -> None:
+    """Deletes the least recently used programs past the limit. A killed writer's file counts."""
+    files = []
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # another process may be trimming too
+            if path.is_file() and _NAME.fullmatch(path.name):
+                files.append((path.stat(), path))
+    total = 0
+    for status, path in sorted(files, key=lambda file: file[0].st_mtime, reverse=True):
+        total += status.st_size
+        if total > size_limit():
+            path.unlink(missing_ok=True)
 
 
 def _packages(tree: PyTreeDef) -> Iterator[str]:
