@@ -17,6 +17,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", default="demo", help="demo (default), a folder, a hub id or preset:kimi-k2.6")
     add("--draft-model", help="a DFlash drafter, or ngram (default; the demo has its own)")
+    add("--revision", help="a branch, tag or commit of a hub id (default: its default branch)")
+    add("--draft-revision", help="the same for --draft-model")
     add(
         "--tree-budget",
         type=budget,

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from kdtree_jax.drafters.dflash_config import DFlashConfig
+from kdtree_jax.drafters.dflash_variants import is_ignored_tensor
 from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout
 from kdtree_jax.layers.embed_head import top_log_probs
 from kdtree_jax.layers.gqa import GQA
@@ -75,8 +76,14 @@ class DFlash(nnx.Module):
 
         block = self.block_ids(jnp.take_along_axis(tokens, lengths[:, None], 1)[:, 0])
         hidden = self.denoise(target.embed(block), metadata.positions, attend)
-        # Slot j predicts its own position, and slot 0 is known already.
-        return top_log_probs(target.logits(hidden[:, 1:]), topk, self.runtime)
+        return top_log_probs(self.draft_logits(target, hidden), topk, self.runtime)
+
+    def draft_logits(
+        self, target: Target, hidden: Float[Array, "*shape block hidden"]
+    ) -> Float32[Array, "*shape D vocab_shard"]:
+        # Slot j predicts its own position, of which slot 0's is known already, or else the next.
+        slots = hidden[..., :-1, :] if self.config.predicts_next else hidden[..., 1:, :]
+        return target.logits(slots) * self.config.logit_scale
 
     def block_ids(self, anchors: Int32[Array, "*shape"]) -> Int32[Array, "*shape block"]:
         is_anchor = jnp.arange(self.config.block_size) == 0
@@ -88,7 +95,9 @@ class DFlash(nnx.Module):
         for index, layer in enumerate(self.layers):
             attention, normed = layer.self_attn, layer.input_layernorm(x)
             q, kv = attention.queries(normed, positions), attention.kv(normed, positions)
-            x += self.runtime.all_reduce(attention.output(attend(index, q, kv)))
+            # Attention is linear in the values, so scaling its result scales every value.
+            mixed = attend(index, q, kv) * self.config.value_scale
+            x += self.runtime.all_reduce(attention.output(mixed))
             x += self.runtime.all_reduce(layer.mlp(layer.post_attention_layernorm(x)))
         return self.norm(x)
 
@@ -102,5 +111,5 @@ class DFlash(nnx.Module):
     def tensor_name(self, weight_name: str) -> str:
         return weight_name
 
-    def ignores_tensor(self, tensor_name: str) -> bool:
-        return tensor_name.endswith(".inv_freq")
+    def ignores_tensor(self, bare_name: str) -> bool:
+        return is_ignored_tensor(bare_name)

@@ -1,20 +1,22 @@
 """Reads a DFlash drafter's config.json, and checks that it fits its target."""
 
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from kdtree_jax.drafters.dflash_variants import (
+    holder_of,
+    refuse_other_formats,
+    warn_of_ignored_keys,
+)
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers.gqa import GQAConfig
 from kdtree_jax.targets.protocol import TargetConfig
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
-# Relatives of DFlash whose tensors load, or nearly, but which compute something else.
-_OTHER_FORMATS = {
-    "speculators": ("speculators_model_type", "speculators_config", "transformer_layer_config"),
-    "DFlash2": ("conv_kernel_size", "selector_rank"),
-    "DSpark": ("markov_rank",),
-}
+_FULL = "full_attention"
+_SLIDING = "sliding_attention"
 
 
 class Reach(NamedTuple):
@@ -35,47 +37,48 @@ class DFlashConfig:
     target_layers: int | None
     attention: GQAConfig
     layers: tuple[Reach, ...]
-
-    @staticmethod
-    def describes_a_drafter(config: Fields) -> bool:
-        """True for DFlash and for its relatives, which `from_config` refuses by name."""
-        names = " ".join(config.strings("architectures", ()))
-        keys = ("dflash_config", *(key for keys in _OTHER_FORMATS.values() for key in keys))
-        return "DFlash" in names or "DSpark" in names or any(key in config for key in keys)
+    max_positions: int | None = None
+    value_scale: float = 1.0
+    logit_scale: float = 1.0
+    predicts_next: bool = False  # each slot scores the position after its own
 
     @classmethod
     def from_config(cls, config: Fields) -> "DFlashConfig":
         dflash = config.section("dflash_config", {})
 
-        def holder(key: str) -> Fields:
-            return config if key in config and key not in dflash else dflash
+        def get[T](read: Callable[..., T], key: str, *default: object, **limits: int) -> T:
+            return read(holder_of(key, config), key, *default, **limits)
 
-        _refuse_other_formats(config, dflash)
-        config.only("attention_bias", False)
-        config.only("hidden_act", "silu")
-        for key in ("input_embedding_scale", "output_multiplier"):
-            holder(key).only(key, 1)
-        holder("final_logit_softcapping").only("final_logit_softcapping", 0)
-        if not (tap_ids := holder("target_layer_ids").integers("target_layer_ids")):
-            raise holder("target_layer_ids").error("target_layer_ids", "is empty")
-
+        refuse_other_formats(config)
+        warn_of_ignored_keys(config)
+        if not (tap_ids := get(Fields.integers, "target_layer_ids")):
+            raise holder_of("target_layer_ids", config).error("target_layer_ids", "is empty")
         return cls(
             hidden_size=config.integer("hidden_size"),
             vocab_size=config.integer("vocab_size"),
             ffn_width=config.integer("intermediate_size"),
-            block_size=holder("block_size").integer("block_size", low=2),
-            mask_token_id=holder("mask_token_id").integer("mask_token_id", low=0),
+            block_size=get(Fields.integer, "block_size", low=2),
+            mask_token_id=get(Fields.integer, "mask_token_id", low=0),
             tap_ids=tap_ids,
-            target_layers=config.integer("num_target_layers", None),
+            target_layers=get(Fields.integer, "num_target_layers", None),
             attention=GQAConfig.from_config(
-                config, head_dim=config.integer("head_dim"), qk_norm=True
+                config,
+                head_dim=config.integer("head_dim"),
+                norm_eps=config.number("rms_norm_eps"),
+                qk_norm=True,
+                interleaved=not get(Fields.boolean, "is_neox_style", True),
             ),
             layers=_read_layers(config, dflash),
+            max_positions=config.integer("max_position_embeddings", None),
+            value_scale=get(Fields.number, "attention_value_scale", 1.0),
+            logit_scale=get(Fields.number, "logit_scale", 1.0),
+            predicts_next=get(Fields.boolean, "shift_label", False),
         )
 
     def with_switches(self, causal: bool | None, rope_amplitude: float | None) -> "DFlashConfig":
         """Overrides the two points on which engines disagree. Neither can change the output."""
-        layers, attention = self.layers, self.attention
+        layers = self.layers
+        attention = self.attention
         if causal is not None:
             layers = tuple(
                 reach._replace(causal=causal and reach.window is not None) for reach in layers
@@ -112,34 +115,37 @@ class DFlashConfig:
             raise refuse(f"its num_target_layers is {self.target_layers}", layers)
 
 
-def _refuse_other_formats(config: Fields, dflash: Fields) -> None:
-    architectures = " ".join(config.strings("architectures", ()))
-    for name, keys in _OTHER_FORMATS.items():
-        if name in architectures or any(key in config or key in dflash for key in keys):
-            raise UserError(
-                f"{config.file} describes a {name} drafter, which is not supported; "
-                "use a DFlashDraftModel checkpoint"
-            )
-    if dflash.string("attention_mode", "gqa") == "mla":
-        raise dflash.error("attention_mode", "is mla, and MLA drafters are not supported")
-    if not DFlashConfig.describes_a_drafter(config):
-        raise config.error("architectures", "must name DFlashDraftModel for a draft model")
+def _read_window(config: Fields, dflash: Fields) -> int | None:
+    if "swa_window_size" in dflash:
+        return dflash.integer("swa_window_size")
+    if "sliding_window" not in config:  # transformers erases it unless use_sliding_window is set
+        warnings.warn(
+            f"{config.file} has sliding layers, but neither sliding_window nor swa_window_size; "
+            "they see the whole context, so fewer drafts may be accepted",
+            stacklevel=1,
+        )
+    return config.integer("sliding_window", None)
 
 
 def _read_layers(config: Fields, dflash: Fields) -> tuple[Reach, ...]:
+    """Exporters spell windows in several ways. These are read as vLLM reads them."""
     count = config.integer("num_hidden_layers")
-    if dflash.boolean("use_swa", False):  # NVIDIA's exporter, which leaves layer_types full
-        return (Reach(dflash.integer("swa_window_size"), dflash.boolean("causal", False)),) * count
-
-    window, first_sliding = None, count
+    first_sliding = count
     if config.boolean("use_sliding_window", False):
-        window = config.integer("sliding_window")
         first_sliding = config.integer("max_window_layers", count, low=0)
     implied = [_SLIDING if index >= first_sliding else _FULL for index in range(count)]
     kinds = config.strings("layer_types", implied)
     if len(kinds) != count or not set(kinds) <= {_FULL, _SLIDING}:
         raise config.error("layer_types", f"must be {count} entries of {_FULL} or {_SLIDING}")
+
+    # NVIDIA's exporter sets use_swa and leaves layer_types full.
+    all_slide = dflash.boolean("use_swa", False) and _SLIDING not in kinds
+    window = _read_window(config, dflash) if all_slide or _SLIDING in kinds else None
+    causal = config.boolean("is_causal", dflash.boolean("causal", None))
     return tuple(
-        Reach(window if kind == _SLIDING else None, config.boolean("is_causal", kind == _SLIDING))
+        Reach(
+            window=window if all_slide or kind == _SLIDING else None,
+            causal=kind == _SLIDING if causal is None else causal,
+        )
         for kind in kinds
     )

@@ -25,6 +25,7 @@ class NgramConfig:
     span: int = 8192  # the newest tokens that are searched; it bounds the cost
     longest_match: int = 16
     voters: int = 8  # occurrences that count: the longest matches, and then the most recent
+    max_positions = None  # it works at any position
 
     def split_sizes(self) -> dict[str, int]:
         return {}

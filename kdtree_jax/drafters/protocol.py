@@ -10,6 +10,10 @@ from kdtree_jax.targets.protocol import Target
 
 
 class DrafterConfig(Protocol):
+    @property
+    def max_positions(self) -> int | None:
+        """The longest context that it was made for, if it has a limit."""
+
     def split_sizes(self) -> dict[str, int]:
         """The sizes that the device count must divide, by name."""
 

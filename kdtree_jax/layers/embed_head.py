@@ -11,15 +11,35 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from kdtree_jax.layers.linear import matmul
-from kdtree_jax.layers.parameter import declare
+from kdtree_jax.layers.parameter import Role, declare
 from kdtree_jax.layers.runtime import Runtime
 from pallas_kernels.top_logits import top_logits
 
 
-class Embedding(nnx.Module):
+class _Table(nnx.Module):
+    """A row for each token, and padding if the devices do not divide the vocabulary."""
+
+    role: Role
+
     def __init__(self, vocab_size: int, hidden: int, runtime: Runtime) -> None:
-        self.weight = declare((vocab_size, hidden), runtime.dtype, ("vocab", None), "embedding")
+        padding = -vocab_size % runtime.shards
+        shape = vocab_size, hidden
+        self.weight = declare(shape, runtime.dtype, ("vocab", None), self.role, padding)
+        self.vocab_size = vocab_size
         self.runtime = runtime
+
+    def logits(self, x: Float[Array, "... hidden"]) -> Float32[Array, "... vocab_shard"]:
+        """The padding's logits are -inf, so it is never chosen and has no probability."""
+        table = self.weight[...]
+        logits = matmul(x, table, jnp.float32)
+        if not self.weight.padding:
+            return logits
+        token_ids = self.runtime.shard_index() * len(table) + lax.iota(jnp.int32, len(table))
+        return jnp.where(token_ids < self.vocab_size, logits, -jnp.inf)
+
+
+class Embedding(_Table):
+    role = "embedding"
 
     def __call__(self, token_ids: Int32[Array, "*shape"]) -> Float[Array, "*shape hidden"]:
         """Padding, id -1, gives zeros."""
@@ -29,12 +49,11 @@ class Embedding(nnx.Module):
         return self.runtime.all_reduce(rows)
 
 
-class Head(nnx.Module):
-    def __init__(self, vocab_size: int, hidden: int, runtime: Runtime) -> None:
-        self.weight = declare((vocab_size, hidden), runtime.dtype, ("vocab", None))
+class Head(_Table):
+    role = "matrix"
 
     def __call__(self, x: Float[Array, "... hidden"]) -> Float32[Array, "... vocab_shard"]:
-        return matmul(x, self.weight[...], jnp.float32)
+        return self.logits(x)
 
 
 def greedy_tokens(

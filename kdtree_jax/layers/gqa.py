@@ -27,15 +27,24 @@ class GQAConfig:
 
     @classmethod
     def from_config(
-        cls, config: Fields, *, head_dim: int, qk_norm: bool, default_theta: float | None = None
+        cls,
+        config: Fields,
+        *,
+        head_dim: int,
+        norm_eps: float,
+        qk_norm: bool,
+        default_theta: float | None = None,
+        interleaved: bool = False,
     ) -> "GQAConfig":
         heads = config.integer("num_attention_heads")
         if heads % (kv_heads := config.integer("num_key_value_heads", heads)):
             raise config.error("num_key_value_heads", f"({kv_heads}) must divide the {heads} heads")
         if head_dim % 2 or not head_dim:
             raise config.error("head_dim", f"is {head_dim}, but RoPE needs an even number")
-        rope = Rope.from_config(config, head_dim, interleaved=False, default_theta=default_theta)
-        return cls(heads, kv_heads, head_dim, config.number("rms_norm_eps"), rope, qk_norm)
+        rope = Rope.from_config(
+            config, head_dim, interleaved=interleaved, default_theta=default_theta
+        )
+        return cls(heads, kv_heads, head_dim, norm_eps, rope, qk_norm)
 
     def kv_heads_per_shard(self, shards: int) -> int:
         """Whole heads where the split allows; else a copy for each query head that needs one."""
@@ -54,9 +63,11 @@ class GQAConfig:
 
 class GQA(nnx.Module):
     def __init__(self, hidden: int, config: GQAConfig, runtime: Runtime) -> None:
-        self.config, self.runtime = config, runtime
+        self.config = config
+        self.runtime = runtime
         self.splits_kv = config.kv_heads % runtime.shards == 0
-        dtype, kv_axes = runtime.dtype, ("heads" if self.splits_kv else None, None)
+        dtype = runtime.dtype
+        kv_axes = ("heads" if self.splits_kv else None, None)
         self.q_proj = Linear(hidden, config.heads * config.head_dim, dtype, ("heads", None))
         self.k_proj = Linear(hidden, config.kv_heads * config.head_dim, dtype, kv_axes)
         self.v_proj = Linear(hidden, config.kv_heads * config.head_dim, dtype, kv_axes)
@@ -88,7 +99,9 @@ class GQA(nnx.Module):
         v: Float[Array, "B Q kv_width"],
         positions: Int32[Array, "B Q"],
     ) -> Float[Array, "B Q width"]:
-        config, shards, k = self.config, self.runtime.shards, self._heads(k)
+        config = self.config
+        shards = self.runtime.shards
+        k = self._heads(k)
         keys = config.rope.rotate(self.k_norm(k) if config.qk_norm else k, positions)
         kv = jnp.concatenate([keys, self._heads(v)], -1)
         if not self.splits_kv:

@@ -9,9 +9,9 @@ _OTHER_SCHEMES = {"nvfp4": "NVFP4", "mxfp4": "MXFP4", "fp8": "FP8", "float-": "F
 
 def uses_int4(config: Fields) -> bool:
     """Reads `quantization_config`, and refuses every scheme but this one by name."""
-    if "quantization_config" not in config:
+    quantization = config.section("quantization_config", {})
+    if not quantization.values:
         return False
-    quantization = config.section("quantization_config")
     refuse_other_schemes(quantization)
     quantization.only("format", "pack-quantized")
     quantization.only("kv_cache_scheme", None)

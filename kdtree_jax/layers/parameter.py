@@ -22,12 +22,19 @@ Role = Literal["matrix", "embedding", "gain", "bias", "int4_words", "int4_scales
 class Parameter(nnx.Param):
     axes: Axes
     role: Role
+    padding: int  # rows past the checkpoint's, added so that the shards are equal
 
 
 def declare(
-    shape: tuple[int, ...], dtype: DTypeLike, axes: Axes, role: Role = "matrix"
+    shape: tuple[int, ...], dtype: DTypeLike, axes: Axes, role: Role = "matrix", padding: int = 0
 ) -> Parameter:
-    return Parameter(jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)), axes=axes, role=role)
+    struct = jax.ShapeDtypeStruct((shape[0] + padding, *shape[1:]), jnp.dtype(dtype))
+    return Parameter(struct, axes=axes, role=role, padding=padding)
+
+
+def stored_shape(weight: Parameter) -> tuple[int, ...]:
+    """Its shape in a checkpoint."""
+    return (weight.shape[0] - weight.padding, *weight.shape[1:])
 
 
 def named_parameters(model: Any) -> dict[str, Parameter]:

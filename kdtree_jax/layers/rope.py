@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int32
 
 from kdtree_jax.fields import Fields
+from kdtree_jax.layers.rope_config import read_sections, scaling_kind
 
 
 @dataclass(frozen=True)
@@ -22,30 +23,26 @@ class Rope:
         cls, config: Fields, dim: int, *, interleaved: bool, default_theta: float | None = None
     ) -> "Rope":
         """Reads `rope_scaling` with `rope_theta`, or transformers 5's `rope_parameters`."""
-        key = "rope_scaling" if "rope_scaling" in config else "rope_parameters"
-        scaling = config.section(key, {})
-        holders = scaling, config.section("rope_parameters", {})
-        holder = next((h for h in holders if "rope_theta" in h), config)
-        theta = holder.number("rope_theta", *([default_theta] if default_theta else []))
-        for holder in (config, scaling):
-            holder.only("partial_rotary_factor", 1)
+        scaling, theta = read_sections(config, default_theta)
         frequencies = float(theta) ** (-np.arange(0, dim, 2) / dim)
-        type_key = "rope_type" if "rope_type" in scaling else "type"
-        kind = (
-            scaling.string(type_key) if "factor" in scaling else scaling.string(type_key, "default")
-        )
+        type_key, kind = scaling_kind(scaling)
         if kind == "default":
             return cls(tuple(frequencies.tolist()), interleaved)
         if kind not in ("llama3", "yarn"):
             raise scaling.error(type_key, f'is "{kind}", and only llama3 and yarn are supported')
 
-        factor = scaling.number("factor")
+        context = _original_context(config, scaling)
+        if kind == "yarn" and scaling.values.get("factor", 0) is None:  # null, but not absent
+            factor = config.integer("max_position_embeddings") / context
+        else:
+            factor = scaling.number("factor")
         if kind == "llama3":
-            ramp = _llama3_ramp(scaling, frequencies)
+            ramp = _llama3_ramp(scaling, frequencies, context)
             return cls(tuple((frequencies * (1 - ramp + ramp / factor)).tolist()), interleaved)
 
-        ramp = _yarn_ramp(scaling, theta, dim)
-        mscale, all_dim = (scaling.number(k, 0, zero_ok=True) for k in ("mscale", "mscale_all_dim"))
+        ramp = _yarn_ramp(scaling, theta, dim, context)
+        mscale = scaling.number("mscale", 0, zero_ok=True)
+        all_dim = scaling.number("mscale_all_dim", 0, zero_ok=True)
 
         def magnitude(strength: float) -> float:
             return 1 + 0.1 * strength * math.log(max(factor, 1))
@@ -66,29 +63,44 @@ class Rope:
         angles = positions[..., None, None].astype(jnp.float32) * np.array(
             self.frequencies, np.float32
         )
-        cos, sin = jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
+        cos = jnp.cos(angles) * self.amplitude
+        sin = jnp.sin(angles) * self.amplitude
         first, second = (x[..., ::2], x[..., 1::2]) if self.interleaved else jnp.split(x, 2, -1)
         turned = [first * cos - second * sin, second * cos + first * sin]
         return jnp.concatenate(turned, -1).astype(x.dtype)
 
 
-def _yarn_ramp(scaling: Fields, theta: float, dim: int) -> np.ndarray:
+def _original_context(config: Fields, scaling: Fields) -> int:
+    """The context before the stretch, from the same places and in the order of transformers."""
+    key = "original_max_position_embeddings"
+    if key in config:
+        return config.integer(key)
+    if key not in scaling and "max_position_embeddings" in config:
+        return config.integer("max_position_embeddings")
+    return scaling.integer(key)
+
+
+def _yarn_ramp(scaling: Fields, theta: float, dim: int, context: int) -> np.ndarray:
     """[dim / 2]: 0 for the fast pairs that keep their frequency, up to 1 for the stretched ones."""
-    scaling.only("truncate", True)
-    context = scaling.integer("original_max_position_embeddings")
 
     def pair_that_turns(times: float) -> float:
         return dim * math.log(context / (2 * math.pi * times)) / (2 * math.log(theta))
 
-    low = max(math.floor(pair_that_turns(scaling.number("beta_fast", 32))), 0)
-    high = min(math.ceil(pair_that_turns(scaling.number("beta_slow", 1))), dim - 1)
+    low = pair_that_turns(scaling.number("beta_fast", 32))
+    high = pair_that_turns(scaling.number("beta_slow", 1))
+    if scaling.boolean("truncate", True):
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, dim - 1)
     return np.clip((np.arange(dim // 2) - low) / ((high - low) or 1e-3), 0, 1)
 
 
-def _llama3_ramp(scaling: Fields, frequencies: np.ndarray) -> np.ndarray:
+def _llama3_ramp(scaling: Fields, frequencies: np.ndarray, context: int) -> np.ndarray:
     """[dim / 2]: as YaRN's, but linear in the turns that a pair makes in the original context."""
-    low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
+    low = scaling.number("low_freq_factor")
+    high = scaling.number("high_freq_factor")
     if high <= low:
         raise scaling.error("high_freq_factor", f"({high}) must exceed low_freq_factor ({low})")
-    turns = scaling.integer("original_max_position_embeddings") * frequencies / (2 * math.pi)
+    turns = context * frequencies / (2 * math.pi)
     return np.clip((high - turns) / (high - low), 0, 1)

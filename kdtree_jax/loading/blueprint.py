@@ -1,5 +1,6 @@
 """Everything that can be known and checked about a model before any weight is read."""
 
+import warnings
 from dataclasses import dataclass
 
 import jax
@@ -8,6 +9,7 @@ from kdtree_jax.decode.weights import Weights, kernel_backends
 from kdtree_jax.drafters import build_drafter
 from kdtree_jax.drafters.dflash import DFlash
 from kdtree_jax.drafters.dflash_config import DFlashConfig
+from kdtree_jax.drafters.dflash_variants import warn_of_unread_files
 from kdtree_jax.drafters.ngram import NGRAM, NgramConfig
 from kdtree_jax.drafters.protocol import Drafter, DrafterConfig
 from kdtree_jax.errors import UserError, require_choice, require_positive
@@ -39,6 +41,8 @@ class ModelOptions:
     load_format: str = "auto"
     draft_causal: bool | None = None
     draft_rope_amplitude: float | None = None
+    revision: str | None = None
+    draft_revision: str | None = None
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, DTYPES)
@@ -63,7 +67,7 @@ class Blueprint:
 
     @classmethod
     def read(cls, options: ModelOptions, *, with_drafter: bool = True) -> "Blueprint":
-        source = locate(options.model)
+        source = locate(options.model, revision=options.revision)
         config = read_target_config(source.config())
         draft_source, draft_config = (
             _read_drafter(options, config) if with_drafter else (None, None)
@@ -96,6 +100,16 @@ class Blueprint:
             self.target.config, None if self.drafter is None else self.drafter.config
         )
 
+    def check_context(self, tokens: int) -> None:
+        """Warns if a request may grow longer than the drafter was made for."""
+        limit = None if self.drafter is None else self.drafter.config.max_positions
+        if limit is not None and tokens > limit:
+            warnings.warn(
+                f"a context passes the drafter's max_position_embeddings of {limit:,} tokens; "
+                "the output stays exact, but fewer drafts may be accepted from there on",
+                stacklevel=1,
+            )
+
     def kernel_backends(self) -> dict[str, str]:
         return kernel_backends(self.target, self.drafter)
 
@@ -108,9 +122,9 @@ class Blueprint:
             # The drafter is small, so its faults show before the target's long download starts.
             if isinstance(drafter, DFlash) and self.draft_source is not None:
                 reader = open_checkpoint(self.draft_source, drafter)
-                drafter = load_onto(drafter, reader, mesh, "Loading the drafter")
+                drafter = load_onto(reader, mesh, "Loading the drafter")
             reader = open_checkpoint(self.target_source, target)
-            target = load_onto(target, reader, mesh, "Loading the target")
+            target = load_onto(reader, mesh, "Loading the target")
         weights = Weights(target, drafter, mesh, self.stop_token_ids)
         if weights.on_gpu:  # a CPU has no launches to save, and its heap would keep the holes
             rearrange_weights(target, mesh)
@@ -128,10 +142,13 @@ def _read_drafter(
         name = DEMO if options.model == DEMO else NGRAM
     switches = options.draft_causal, options.draft_rope_amplitude
     if name == NGRAM:
+        if options.draft_revision is not None:
+            raise UserError("draft_revision needs a hub id as the draft_model")
         if switches != (None, None):
             raise UserError("draft_causal and draft_rope_amplitude need a DFlash draft_model")
         return None, NgramConfig()
-    source = locate(name, demo_part="drafter")
+    source = locate(name, demo_part="drafter", revision=options.draft_revision)
     config = DFlashConfig.from_config(source.config()).with_switches(*switches)
     config.check_fits(target)
+    warn_of_unread_files(source.name, source.has)
     return source, config

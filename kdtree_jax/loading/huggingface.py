@@ -1,21 +1,29 @@
 """Reads Hugging Face safetensors checkpoints."""
 
+import math
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import PurePosixPath
 
 import jax
 import numpy as np
 
 from kdtree_jax.errors import UserError
-from kdtree_jax.fields import Fields
-from kdtree_jax.layers.parameter import Parameter, named_parameters
+from kdtree_jax.layers.parameter import Parameter, named_parameters, stored_shape
 from kdtree_jax.loading.locate import Source
-from kdtree_jax.loading.safetensors_file import DTYPES, Stored, read_header, read_into
-from kdtree_jax.loading.stored import Loadable, NamedArrays, check_stored
+from kdtree_jax.loading.safetensors_file import DTYPES, Stored, read_header, read_into, same_values
+from kdtree_jax.loading.stored import (
+    EMBEDDING,
+    HEAD,
+    Loadable,
+    NamedArrays,
+    check_stored,
+    ties_head,
+    with_own_head,
+)
+from kdtree_jax.loading.tensor_names import Place, bare, match_names
+from kdtree_jax.loading.weight_files import tensor_files
 
-INDEX_FILE = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
 _READ_THREADS = 16
 _READ_BYTES = 2**25
 
@@ -40,38 +48,29 @@ class HuggingFaceReader:
     """Checks every name against the index before it downloads a shard, and then every header."""
 
     def __init__(self, source: Source, model: Loadable) -> None:
-        self._model, self._weights = model, named_parameters(model)
-        files = _tensor_files(source)
-        # weight_shape only repeats what the packed shape says, so it is not needed.
-        needed = [name for name in expected_tensors(model) if not name.endswith(".weight_shape")]
-        _check_names(source, model, needed, files)
-
-        shards = sorted({files[name] for name in needed})
-        source.fetch(shards)
-        with ThreadPoolExecutor(_READ_THREADS) as pool:
-            found = pool.map(read_header, [source.folder / shard for shard in shards])
-            headers = dict(zip(shards, found, strict=True))
-        self._stored: dict[str, list[Stored]] = {}
-        for name, weight in self._weights.items():
-            self._stored[name] = tensors = []
-            for tensor in _tensor_names(model, name, weight):
-                where = f"{tensor} in {source.folder / files[tensor]}"
-                if (stored := headers[files[tensor]].get(tensor)) is None:
-                    raise UserError(f"the index lists {where}, which lacks it; the shard is stale")
-                tensors.append(stored)
-                if stored.dtype not in DTYPES or stored.dtype != tensors[0].dtype:
-                    kind = (
-                        "FP8" if stored.dtype.startswith("F8") else "an unsupported or mixed dtype"
-                    )
-                    raise UserError(f"{where} is {stored.dtype}, and {kind} cannot be loaded")
-                check_stored(
-                    where, stored.shape, DTYPES[stored.dtype], weight, _tensor_shape(weight)
-                )
+        self._source = source
+        self._files = tensor_files(source)
+        self._headers: dict[str, dict[str, Stored]] = {}
+        self.model = model
+        places = self._open_shards()
+        if ties_head(model) and HEAD not in named_parameters(model) and self._has_trained_head():
+            warnings.warn(
+                f"{source.name} has an lm_head that differs from its embedding, so that head is "
+                "used; set tie_word_embeddings to false in config.json",
+                stacklevel=1,
+            )
+            self.model = with_own_head(model)
+            places = self._open_shards()
+        self._weights = named_parameters(self.model)
+        self._stored = {
+            name: self._checked(weight, [places[t] for t in _tensor_names(model, name, weight)])
+            for name, weight in self._weights.items()
+        }
 
     def arrays(self) -> NamedArrays:
         with ThreadPoolExecutor(_READ_THREADS) as pool:
             for name, tensors in self._stored.items():
-                array = np.empty(self._weights[name].shape, DTYPES[tensors[0].dtype])
+                array = np.empty(stored_shape(self._weights[name]), DTYPES[tensors[0].dtype])
                 buffers = array.view(np.uint8).reshape(len(tensors), -1)
                 reads = [
                     pool.submit(read_into, buffer[at : at + _READ_BYTES], t.path, t.offset + at)
@@ -82,13 +81,62 @@ class HuggingFaceReader:
                     read.result()
                 yield name, array
 
+    def _open_shards(self) -> dict[str, Place]:
+        """Finds each tensor that the model needs, and reads the headers of those shards."""
+        needed = [t for t in expected_tensors(self.model) if not t.endswith(".weight_shape")]
+        places = match_names(self._source.name, self.model, needed, self._files)
+        self._read_headers({self._files[place.name] for place in places.values()})
+        return places
+
+    def _read_headers(self, shards: set[str]) -> None:
+        new = sorted(shards - self._headers.keys())
+        self._source.fetch(new)
+        with ThreadPoolExecutor(_READ_THREADS) as pool:
+            headers = pool.map(read_header, [self._source.folder / shard for shard in new])
+            self._headers.update(zip(new, headers, strict=True))
+
+    def _has_trained_head(self) -> bool:
+        """Merging and fine-tuning can part a head from its embedding and leave the config tied."""
+        self._read_headers({shard for name, shard in self._files.items() if bare(name) == HEAD})
+        # Savers differ in whether the index of a tied model lists its head, so ask the shards.
+        tables = {}
+        for shard, header in self._headers.items():
+            for name, stored in header.items():
+                if bare(name) in (HEAD, EMBEDDING) and self._files.setdefault(name, shard) == shard:
+                    tables[bare(name)] = stored
+        return len(tables) == 2 and not same_values(tables[HEAD], tables[EMBEDDING])
+
+    def _checked(self, weight: Parameter, places: list[Place]) -> list[Stored]:
+        """One tensor, or one for each expert."""
+        tensors: list[Stored] = []
+        shape = _tensor_shape(weight)
+        for place in places:
+            shard = self._files[place.name]
+            where = f"{place.name} in {self._source.folder / shard}"
+            if (stored := self._headers[shard].get(place.name)) is None:
+                raise UserError(f"the index lists {where}, which lacks it; the shard is stale")
+            if stored.dtype not in DTYPES or (tensors and stored.dtype != tensors[0].dtype):
+                kind = "FP8" if stored.dtype.startswith("F8") else "an unsupported or mixed dtype"
+                raise UserError(f"{where} is {stored.dtype}, and {kind} cannot be loaded")
+            dtype = DTYPES[stored.dtype]
+            if place.expert is None:
+                check_stored(where, stored.shape, dtype, weight, shape)
+            else:
+                fused_shape = len(places), place.parts * shape[0], shape[1]
+                check_stored(where, stored.shape, dtype, weight, fused_shape)
+                matrices_before = place.expert * place.parts + place.part
+                offset = stored.offset + matrices_before * math.prod(shape) * dtype.itemsize
+                stored = stored._replace(shape=shape, offset=offset)
+            tensors.append(stored)
+        return tensors
+
 
 def _is_stacked(weight: Parameter) -> bool:
     return weight.axes[0] == "experts"
 
 
 def _tensor_shape(weight: Parameter) -> tuple[int, ...]:
-    return weight.shape[1:] if _is_stacked(weight) else weight.shape
+    return weight.shape[1:] if _is_stacked(weight) else stored_shape(weight)
 
 
 def _tensor_names(model: Loadable, name: str, weight: Parameter) -> Iterator[str]:
@@ -97,37 +145,3 @@ def _tensor_names(model: Loadable, name: str, weight: Parameter) -> Iterator[str
         yield from (tensor.replace(".experts.", f".experts.{e}.") for e in range(weight.shape[0]))
     else:
         yield tensor
-
-
-def _tensor_files(source: Source) -> dict[str, str]:
-    """Tensor name -> shard. The index decides, so stray shards in the folder do not matter."""
-    source.fetch([INDEX_FILE])
-    if not (source.folder / INDEX_FILE).exists():
-        source.fetch([SINGLE_FILE])
-        if not (source.folder / SINGLE_FILE).exists():
-            raise UserError(
-                f"{source.folder} has no weights: neither {INDEX_FILE} nor {SINGLE_FILE}"
-            )
-        return dict.fromkeys(read_header(source.folder / SINGLE_FILE), SINGLE_FILE)
-    weight_map = Fields.read(source.folder / INDEX_FILE).section("weight_map")
-    files = {name: weight_map.string(name) for name in weight_map.values}
-    for shard, name in {shard: name for name, shard in files.items()}.items():
-        if (path := PurePosixPath(shard)).is_absolute() or ".." in path.parts:
-            raise weight_map.error(name, f"points outside the checkpoint, to {shard}")
-    return files
-
-
-def _check_names(source: Source, model: Loadable, needed: list[str], files: dict[str, str]) -> None:
-    if missing := [name for name in needed if name not in files]:
-        stem = missing[0].rpartition(".")[0]
-        hint = ""
-        if others := [name for name in files if name.startswith(f"{stem}.weight")]:
-            hint = f"; it has {others[0]}, so check quantization_config"
-        raise UserError(f"{source.folder} lacks {_some(missing)}{hint}")
-    known = {*needed, *(name.removesuffix("packed") + "shape" for name in needed)}
-    if extra := [name for name in files if name not in known and not model.ignores_tensor(name)]:
-        raise UserError(f"{source.folder} holds {_some(extra)}, for which config.json has no place")
-
-
-def _some(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more tensors" if len(names) > 1 else "")

@@ -2,9 +2,11 @@
 
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields
@@ -12,24 +14,33 @@ from kdtree_jax.layers.int4 import refuse_other_schemes
 from kdtree_jax.text import Tokenizer, read_tokenizer
 from kdtree_jax.text.files import NO_TOKENIZER, TOKENIZER_FILES
 
+if TYPE_CHECKING:
+    from kdtree_jax.loading.hub import Snapshot
+
 ModelName = str | os.PathLike[str]
 
 DEMO = "demo"
+CONFIG_FILE = "config.json"
+ADAPTER_FILE = "adapter_config.json"
+LICENSE_FILE = "LICENSE"
 MANIFEST_FILE = "kdtree_jax.json"
 # Everything that describes a model besides its weights. None of it is code.
-DESCRIPTION_FILES = "config.json", "generation_config.json", *TOKENIZER_FILES
+DESCRIPTION_FILES = CONFIG_FILE, "generation_config.json", *TOKENIZER_FILES
 
 _PACKAGE = Path(__file__).parents[1]
 _MODELOPT_FILE = "hf_quant_config.json"  # where NVIDIA's exports name their number format
 _PRESET_PREFIX = "preset:"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_OPEN_ALTERNATIVES = {"z-lab/kimi-k2.6-dflash": "z-lab/Kimi-K2.5-DFlash"}
 
 
 @dataclass(frozen=True)
 class Source:
     folder: Path
-    repo_id: str | None = None
+    snapshot: "Snapshot | None" = None  # of a hub id
+
+    @property
+    def name(self) -> str:
+        return str(self.folder) if self.snapshot is None else self.snapshot.repo_id
 
     @property
     def is_preset(self) -> bool:
@@ -39,62 +50,71 @@ class Source:
         modelopt = Fields.read(self.folder / _MODELOPT_FILE, optional=True)
         if "quantization" in modelopt:
             refuse_other_schemes(modelopt.section("quantization"))
-        return Fields.read(self.folder / "config.json")
+        if not (self.folder / CONFIG_FILE).exists():
+            raise UserError(f"{self.name} has no {CONFIG_FILE}{self._why_no_config()}")
+        return Fields.read(self.folder / CONFIG_FILE)
 
-    def fetch(self, files: Sequence[str]) -> None:
-        """Downloads those of `files` that the repository has, at the revision first seen."""
-        missing = [name for name in files if not (self.folder / name).exists()]
-        if self.repo_id is not None and missing:
-            _download(self.repo_id, missing, revision=self.folder.name)
+    def has(self, name: str) -> bool:
+        """Whether the checkpoint has this file, downloaded or not."""
+        return (self.folder / name).exists() if self.snapshot is None else self.snapshot.has(name)
+
+    def fetch(self, names: Sequence[str]) -> None:
+        """Downloads files that the checkpoint must have, at the commit first seen."""
+        if self.snapshot is not None:
+            self.snapshot.fetch(names)
+
+    def _why_no_config(self) -> str:
+        if self.has(ADAPTER_FILE):
+            return "; it is a PEFT adapter, so merge it into its base model and save that"
+        # A trainer's output folder, or a repository's folder in the Hugging Face cache.
+        for pattern in (f"*/{CONFIG_FILE}", f"snapshots/*/{CONFIG_FILE}"):
+            if inner := sorted(self.folder.glob(pattern)):
+                return f"; name a folder that has one, such as {inner[-1].parent}"
+        if any(self.folder.glob("*.gguf")):
+            return "; it holds GGUF, which is not supported"
+        return ""
 
 
-def locate(name: ModelName, demo_part: str = "target") -> Source:
+def locate(name: ModelName, demo_part: str = "target", *, revision: str | None = None) -> Source:
     """Downloads no weights."""
     if not isinstance(name, str | os.PathLike) or name == "":
         raise UserError(f"a model must be named by a string or a path, got {name!r}")
-    if name == DEMO:
-        # A wheel has the demo inside the package, and a checkout has it beside the package.
-        root = _PACKAGE if (_PACKAGE / "checkpoints").is_dir() else _PACKAGE.parent
-        return Source(root / "checkpoints" / demo_part)
-    if isinstance(name, str) and name.startswith(_PRESET_PREFIX):
-        presets = {_PRESET_PREFIX + path.name: path for path in (_PACKAGE / "presets").iterdir()}
-        if name not in presets:
-            raise UserError(f"there is no {name}; the presets are {', '.join(sorted(presets))}")
-        return Source(presets[name])
-    if (path := Path(name).expanduser()).is_dir():
-        return Source(path.resolve())
-    if path.exists():
-        raise UserError(f"{name} is a file; name the folder that holds config.json")
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise UserError(f"a revision must name a branch, a tag or a commit, got {revision!r}")
+    if (folder := _local_folder(name, demo_part)) is not None:
+        if revision is not None:
+            problem = f"{name} is not a hub id, so its revision ({revision}) has no effect"
+            warnings.warn(problem, stacklevel=1)
+        return Source(folder)
     if not isinstance(name, str) or not _HUB_ID.fullmatch(name):
         raise UserError(f"{name} is not a folder, a hub id such as owner/name, or {DEMO}")
-    return Source(
-        _download(name, [*DESCRIPTION_FILES, MANIFEST_FILE, _MODELOPT_FILE]), repo_id=name
-    )
+
+    from kdtree_jax.loading.hub import Snapshot
+
+    snapshot = Snapshot.open(name, revision)
+    snapshot.fetch_if_present([*DESCRIPTION_FILES, LICENSE_FILE, MANIFEST_FILE, _MODELOPT_FILE])
+    return Source(snapshot.folder, snapshot)
 
 
-def load_tokenizer(path_or_hub_id: ModelName) -> Tokenizer:
+def load_tokenizer(path_or_hub_id: ModelName, *, revision: str | None = None) -> Tokenizer:
     """A model's tokenizer, with `encode`, `decode` and `apply_chat_template`."""
-    if (tokenizer := read_tokenizer(locate(path_or_hub_id).folder)) is None:
+    if (tokenizer := read_tokenizer(locate(path_or_hub_id, revision=revision).folder)) is None:
         raise UserError(f"{path_or_hub_id} {NO_TOKENIZER}")
     return tokenizer
 
 
-def _download(repo_id: str, files: Sequence[str], revision: str | None = None) -> Path:
-    import huggingface_hub  # slow to import, and local models do not need it
-    from huggingface_hub import errors
-
-    try:
-        folder = huggingface_hub.snapshot_download(
-            repo_id, revision=revision, allow_patterns=list(files)
-        )
-        return Path(folder)
-    except errors.GatedRepoError:
-        problem = "is gated; request access on huggingface.co and run `hf auth login`"
-    except errors.RepositoryNotFoundError:
-        problem = "is not a folder, and the hub has no such repository that you may read"
-    except (OSError, errors.HFValidationError) as error:
-        reason = (str(error) or type(error).__name__).splitlines()[0]
-        problem = f"is not a folder, and could not be downloaded ({reason})"
-    if alternative := _OPEN_ALTERNATIVES.get(repo_id.lower()):
-        problem += f"; {alternative} is open, and also drafts for Kimi K2.6"
-    raise UserError(f"{repo_id} {problem}")
+def _local_folder(name: ModelName, demo_part: str) -> Path | None:
+    if name == DEMO:
+        # A wheel has the demo inside the package, and a checkout has it beside the package.
+        root = _PACKAGE if (_PACKAGE / "checkpoints").is_dir() else _PACKAGE.parent
+        return root / "checkpoints" / demo_part
+    if isinstance(name, str) and name.startswith(_PRESET_PREFIX):
+        presets = {_PRESET_PREFIX + path.name: path for path in (_PACKAGE / "presets").iterdir()}
+        if name not in presets:
+            raise UserError(f"there is no {name}; the presets are {', '.join(sorted(presets))}")
+        return presets[name]
+    if (path := Path(name).expanduser()).is_dir():
+        return path.resolve()
+    if path.exists():
+        raise UserError(f"{name} is a file; name the folder that holds config.json")
+    return None

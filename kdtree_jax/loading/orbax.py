@@ -9,10 +9,10 @@ import numpy as np
 
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields
-from kdtree_jax.layers.parameter import named_parameters
+from kdtree_jax.layers.parameter import named_parameters, stored_shape
 from kdtree_jax.loading.atomic import new_folder
-from kdtree_jax.loading.locate import DESCRIPTION_FILES, MANIFEST_FILE, Source
-from kdtree_jax.loading.stored import Loadable, NamedArrays, check_stored
+from kdtree_jax.loading.locate import DESCRIPTION_FILES, LICENSE_FILE, MANIFEST_FILE, Source
+from kdtree_jax.loading.stored import HEAD, Loadable, NamedArrays, check_stored, with_own_head
 
 FORMAT_VERSION = 1
 # A part is written and read whole, so this bounds host memory. A larger array is a part alone.
@@ -28,7 +28,7 @@ def save(output: Path, description: Path, arrays: NamedArrays, *, overwrite: boo
     from kdtree_jax.loading.orbax_io import write_part
 
     with new_folder(output, overwrite=overwrite, marker=MANIFEST_FILE) as folder:
-        for name in (*DESCRIPTION_FILES, "LICENSE"):
+        for name in (*DESCRIPTION_FILES, LICENSE_FILE):
             if (description / name).exists():
                 shutil.copyfile(description / name, folder / name)
         parts = {}
@@ -36,7 +36,10 @@ def save(output: Path, description: Path, arrays: NamedArrays, *, overwrite: boo
             name = f"part-{index:05}"
             write_part(folder / "weights" / name, part)
             parts[name] = list(part)
-        manifest = {"format_version": FORMAT_VERSION, "parts": parts}
+        # Orbax names its files at random, and a download from the hub asks for them by name.
+        paths = (path for path in (folder / "weights").rglob("*") if path.is_file())
+        files = sorted(path.relative_to(folder).as_posix() for path in paths)
+        manifest = {"format_version": FORMAT_VERSION, "parts": parts, "files": files}
         (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=1) + "\n")
 
 
@@ -50,12 +53,16 @@ class OrbaxReader:
             raise manifest.error("format_version", problem)
         parts = manifest.section("parts")
         self._parts = {source.folder / "weights" / p: parts.strings(p) for p in parts.values}
-        self._weights = named_parameters(model)
         stored = {name for names in self._parts.values() for name in names}
+        self.model = with_own_head(model) if HEAD in stored else model
+        self._weights = named_parameters(self.model)
         if odd := sorted(stored ^ set(self._weights)):
             problem = "has no place in" if odd[0] in stored else "is missing, but required by"
             raise UserError(f"{source.folder}: the weight {odd[0]} {problem} config.json")
-        source.fetch(["weights/*"])
+        if "files" in manifest:
+            source.fetch(manifest.strings("files"))
+        elif source.snapshot is not None:  # the first release did not record them
+            source.fetch([f for f in source.snapshot.list_files() if f.startswith("weights/")])
         for path in self._parts:
             if not path.is_dir():
                 raise UserError(f"{path} is missing; copy or convert the checkpoint again")
@@ -66,8 +73,10 @@ class OrbaxReader:
         for path, names in self._parts.items():
             part = read_part(path, names)
             for name in names:
-                array, weight = part.pop(name), self._weights[name]
-                check_stored(f"{name} in {path}", array.shape, array.dtype, weight, weight.shape)
+                array = part.pop(name)
+                weight = self._weights[name]
+                where = f"{name} in {path}"
+                check_stored(where, array.shape, array.dtype, weight, stored_shape(weight))
                 yield name, array
 
 

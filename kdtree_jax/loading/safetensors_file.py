@@ -19,10 +19,12 @@ DTYPES = {
     "BF16": np.dtype(jnp.bfloat16),
     "F16": np.dtype("<f2"),
     "F32": np.dtype("<f4"),
+    "F64": np.dtype("<f8"),
     "I32": np.dtype("<i4"),
     "I64": np.dtype("<i8"),
 }
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_COMPARED_VALUES = 2**22
 
 
 class Stored(NamedTuple):
@@ -37,7 +39,8 @@ class Stored(NamedTuple):
 def read_header(path: Path) -> dict[str, Stored]:
     try:
         with path.open("rb") as file:
-            size, start = os.fstat(file.fileno()).st_size, file.read(64)
+            size = os.fstat(file.fileno()).st_size
+            start = file.read(64)
             refuse_lfs_pointer(path, start)
             header_bytes = int.from_bytes(start[:8], "little")
             data_start = 8 + header_bytes
@@ -48,7 +51,8 @@ def read_header(path: Path) -> dict[str, Stored]:
     except OSError as error:
         raise UserError(f"cannot read the shard {path}: {error.strerror}") from None
 
-    tensors, end = {}, data_start
+    tensors = {}
+    end = data_start
     try:
         header.pop("__metadata__", None)
         for name, entry in header.items():
@@ -66,6 +70,21 @@ def read_header(path: Path) -> dict[str, Stored]:
         problem = "truncated" if size < end else "damaged"
         raise UserError(f"{path} is {problem}: it has {size} bytes, not {end}; download it again")
     return tensors
+
+
+def same_values(first: Stored, second: Stored) -> bool:
+    """Compares two tensors a piece at a time, whatever their dtypes."""
+    if first.shape != second.shape or not {first.dtype, second.dtype} <= DTYPES.keys():
+        return False
+    size = math.prod(first.shape)
+
+    def piece(tensor: Stored, start: int) -> np.ndarray:
+        values = np.empty(min(_COMPARED_VALUES, size - start), DTYPES[tensor.dtype])
+        read_into(values.view(np.uint8), tensor.path, tensor.offset + start * values.itemsize)
+        return values.astype(np.float32)
+
+    starts = range(0, size, _COMPARED_VALUES)
+    return all(np.array_equal(piece(first, start), piece(second, start)) for start in starts)
 
 
 def read_into(buffer: np.ndarray, path: Path, offset: int) -> None:

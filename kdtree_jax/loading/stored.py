@@ -1,7 +1,7 @@
 """What the two checkpoint formats have in common."""
 
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,17 +11,39 @@ from kdtree_jax.layers.parameter import Parameter
 
 NamedArrays = Iterator[tuple[str, np.ndarray]]
 
+EMBEDDING = "embed_tokens.weight"
+HEAD = "lm_head.weight"
+
 
 class Loadable(Protocol):
     """A target or a drafter."""
 
     def tensor_name(self, weight_name: str) -> str: ...
 
-    def ignores_tensor(self, tensor_name: str) -> bool: ...
+    def ignores_tensor(self, bare_name: str) -> bool: ...
+
+
+@runtime_checkable
+class HasHead(Protocol):
+    """A target. Drafters borrow its head."""
+
+    def ties_head(self) -> bool: ...
+
+    def untied(self) -> Any: ...
+
+
+def ties_head(model: Loadable) -> bool:
+    return isinstance(model, HasHead) and model.ties_head()
+
+
+def with_own_head(model: Loadable) -> Loadable:
+    return model.untied() if isinstance(model, HasHead) else model
 
 
 class Reader(Protocol):
     """A checkpoint whose names, shapes and dtypes were found to fit a model."""
+
+    model: Any  # the one given, or its untied form if the checkpoint has a head of its own
 
     def arrays(self) -> NamedArrays:
         """Reads the weights a few at a time, in the dtypes that they were stored in."""
@@ -35,9 +57,11 @@ def check_stored(
     expected: tuple[int, ...],
 ) -> None:
     if shape != expected:
+        hint = "is a file left from another model?"
+        if weight.axes[0] == "vocab" and shape and shape[1:] == expected[1:]:
+            hint = f"if the vocabulary was resized, set vocab_size to {shape[0]}"
         raise UserError(
-            f"{where} has shape {list(shape)}, but config.json implies {list(expected)}; "
-            "is a file left from another model?"
+            f"{where} has shape {list(shape)}, but config.json implies {list(expected)}; {hint}"
         )
     is_float = jnp.issubdtype(weight.dtype, jnp.floating)
     if not (jnp.issubdtype(dtype, jnp.floating) if is_float else dtype == weight.dtype):

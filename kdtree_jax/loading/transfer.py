@@ -1,5 +1,7 @@
 """Streams a checkpoint's arrays to their shards, holding only a few on the host at a time."""
 
+import math
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,7 +11,13 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from kdtree_jax.errors import UserError
-from kdtree_jax.layers.parameter import Parameter, named_parameters, sharding_of, with_values
+from kdtree_jax.layers.parameter import (
+    Parameter,
+    named_parameters,
+    sharding_of,
+    stored_shape,
+    with_values,
+)
 from kdtree_jax.loading.huggingface import HuggingFaceReader
 from kdtree_jax.loading.locate import Source
 from kdtree_jax.loading.orbax import OrbaxReader, is_orbax
@@ -25,7 +33,7 @@ def open_checkpoint(source: Source, model: Loadable) -> Reader:
 def with_progress(arrays: NamedArrays, model: Any, label: str, delay: float = 2) -> NamedArrays:
     """Shows a bar on process 0's stderr, if the work takes longer than `delay` seconds."""
     weights = named_parameters(model)
-    total = sum(weight.size for weight in weights.values())
+    total = sum(math.prod(stored_shape(weight)) for weight in weights.values())
     layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
     quiet = jax.process_index() != 0
     with tqdm(desc=label, total=total, delay=delay, bar_format=layout, disable=quiet) as bar:
@@ -34,28 +42,45 @@ def with_progress(arrays: NamedArrays, model: Any, label: str, delay: float = 2)
             bar.update(array.size)
 
 
-def load_onto[M](model: M, reader: Reader, mesh: Mesh, label: str) -> M:
-    weights, values = named_parameters(model), {}
-    arrays = with_progress(reader.arrays(), model, label)
+def load_onto(reader: Reader, mesh: Mesh, label: str) -> Any:
+    """The reader's model, with its weights on the devices."""
+    weights = named_parameters(reader.model)
+    arrays = with_progress(reader.arrays(), reader.model, label)
+    values = {}
     with ThreadPoolExecutor(1) as disk, ThreadPoolExecutor(len(mesh.local_devices)) as devices:
         # The next array is read while this one is copied to the devices.
         pending = disk.submit(next, arrays, None)
         while item := pending.result():
             pending = disk.submit(next, arrays, None)
             name, array = item
-            values[name] = _put(array, weights[name], mesh, devices)
-    return with_values(model, values)
+            dtype = _device_dtype(array, weights[name], reader.model)
+            values[name] = _put(array, weights[name], dtype, mesh, devices)
+    return with_values(reader.model, values)
 
 
-def _put(array: np.ndarray, weight: Parameter, mesh: Mesh, pool: ThreadPoolExecutor) -> jax.Array:
-    # Some exports have float16 scales, which bfloat16 would round.
-    dtype = array.dtype if weight.role == "int4_scales" else weight.dtype
+def _device_dtype(array: np.ndarray, weight: Parameter, model: Any) -> np.dtype:
+    """Some exports have float16 or float32 INT4 scales. They stay exact wherever they can."""
+    if weight.role != "int4_scales" or array.dtype == weight.dtype:
+        return weight.dtype
+    if model.kernel_backends()["routed_experts"] != "mosaic":
+        return np.dtype(np.float16 if array.dtype == np.float16 else np.float32)
+    problem = f"the checkpoint's {array.dtype} INT4 scales are rounded to bfloat16 for the kernel"
+    warnings.warn(problem, stacklevel=1)
+    return weight.dtype
+
+
+def _put(
+    array: np.ndarray, weight: Parameter, dtype: np.dtype, mesh: Mesh, pool: ThreadPoolExecutor
+) -> jax.Array:
     sharding = sharding_of(weight, mesh)
-    slices = sharding.addressable_devices_indices_map(array.shape)
+    slices = sharding.addressable_devices_indices_map(weight.shape)
+    rows = sharding.shard_shape(weight.shape)[0]
 
     def put_shard(device: Any) -> jax.Array:
         shard = np.ascontiguousarray(array[slices[device]], dtype)
+        if len(shard) < rows:  # this shard has the weight's padding
+            shard = np.concatenate([shard, np.zeros((rows - len(shard), *shard.shape[1:]), dtype)])
         return jax.device_put(shard, device).block_until_ready()
 
     shards = list(pool.map(put_shard, slices))
-    return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
+    return jax.make_array_from_single_device_arrays(weight.shape, sharding, shards)

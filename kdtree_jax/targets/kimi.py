@@ -38,6 +38,7 @@ class KimiConfig:
     stop_token_ids: tuple[int, ...]
     attention: MLAConfig
     moe: MoEConfig
+    tied_embeddings: bool
     tensor_prefix: str
     prediction_layers: int  # multi-token prediction layers after the last real one; unused
 
@@ -46,7 +47,6 @@ class KimiConfig:
         nested = "text_config" in config
         text = config.section("text_config") if nested else config
         text.only("hidden_act", "silu")
-        text.only("tie_word_embeddings", False)
         stop_ids = {*config.integers("eos_token_id", ()), *text.integers("eos_token_id", ())}
         if stop_ids & _KIMI_STOP_IDS:
             stop_ids |= _KIMI_STOP_IDS
@@ -62,6 +62,7 @@ class KimiConfig:
             stop_token_ids=tuple(sorted(stop_ids)),
             attention=MLAConfig.from_config(text),
             moe=MoEConfig.from_config(text, packed=packed),
+            tied_embeddings=text.boolean("tie_word_embeddings", False),
             tensor_prefix="language_model." if nested else "",
             prediction_layers=text.integer("num_nextn_predict_layers", 0, low=0),
         )
@@ -70,7 +71,6 @@ class KimiConfig:
         group = int4.GROUP if self.moe.packed else 1
         return {
             "num_attention_heads": self.attention.heads,
-            "vocab_size": self.vocab_size,
             "intermediate_size": self.dense_width,
             f"moe_intermediate_size in groups of {group}": self.moe.width // group,
         }
@@ -168,9 +168,15 @@ class Kimi(nnx.Module):
         inner = "" if weight_name.startswith("lm_head.") else "model."
         return self.config.tensor_prefix + inner + weight_name
 
-    def ignores_tensor(self, tensor_name: str) -> bool:
-        if tensor_name.startswith(("vision_tower.", "mm_projector.")):
+    def ignores_tensor(self, bare_name: str) -> bool:
+        if bare_name.startswith(("vision_tower.", "mm_projector.")):
             return True
-        layer = re.search(r"model\.layers\.(\d+)\.", tensor_name)
+        layer = re.match(r"layers\.(\d+)\.", bare_name)
         past_last = int(layer[1]) - self.config.num_layers if layer else -1
-        return tensor_name.endswith(".inv_freq") or 0 <= past_last < self.config.prediction_layers
+        return 0 <= past_last < self.config.prediction_layers
+
+    def ties_head(self) -> bool:
+        return self.config.tied_embeddings
+
+    def untied(self) -> "Kimi":
+        return self  # its head is a weight of its own either way

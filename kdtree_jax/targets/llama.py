@@ -1,9 +1,8 @@
 """Llama and Qwen3: grouped-query attention and a SwiGLU block in every layer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Float32, Int32
 
@@ -12,13 +11,15 @@ from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout, Pages
 from kdtree_jax.layers.embed_head import Embedding, Head
 from kdtree_jax.layers.fused import FeedForward, Fusable
 from kdtree_jax.layers.gqa import GQA, GQAConfig
-from kdtree_jax.layers.linear import RMSNorm, matmul
+from kdtree_jax.layers.linear import RMSNorm
 from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.targets.protocol import TargetPass
 from pallas_kernels.attention import grouped_attention
 
 # What transformers assumes where a config is silent. Early Llama configs rely on it.
-_DEFAULT_ROPE_THETA, _QWEN3_HEAD_DIM = 10_000, 128
+_DEFAULT_ROPE_THETA = 10_000
+_DEFAULT_NORM_EPS = 1e-6
+_QWEN3_HEAD_DIM = 128
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class LlamaConfig:
     def from_config(cls, config: Fields) -> "LlamaConfig":
         _refuse_unimplemented(config)
         qwen3 = config.string("model_type") == "qwen3"
-        hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+        hidden = config.integer("hidden_size")
+        heads = config.integer("num_attention_heads")
         return cls(
             vocab_size=config.integer("vocab_size"),
             hidden_size=hidden,
@@ -49,6 +51,7 @@ class LlamaConfig:
                 head_dim=config.integer("head_dim", _QWEN3_HEAD_DIM if qwen3 else hidden // heads),
                 qk_norm=qwen3,
                 default_theta=_DEFAULT_ROPE_THETA,
+                norm_eps=config.number("rms_norm_eps", _DEFAULT_NORM_EPS),
             ),
             tied_embeddings=config.boolean("tie_word_embeddings", False),
         )
@@ -56,7 +59,6 @@ class LlamaConfig:
     def split_sizes(self) -> dict[str, int]:
         return {
             "num_attention_heads": self.attention.heads,
-            "vocab_size": self.vocab_size,
             "intermediate_size": self.ffn_width,
         }
 
@@ -67,11 +69,13 @@ class LlamaConfig:
 def _refuse_unimplemented(config: Fields) -> None:
     model_type = config.string("model_type")
     # Drafters, classifiers and models with their own code carry these model types too.
-    wanted, names = f"{model_type.capitalize()}ForCausalLM", config.strings("architectures", ())
-    if names and wanted.lower() not in map(str.lower, names):
+    wanted = f"{model_type.capitalize()}ForCausalLM"
+    names = config.strings("architectures", ())
+    # FSDP renames the class that it shards, and transformers saves that name.
+    if names and wanted.lower() not in (name.removeprefix("FSDP").lower() for name in names):
         raise config.error("architectures", f"names {names[0]}, and only {wanted} is supported")
-    if "quantization_config" in config:
-        method = config.section("quantization_config").string("quant_method", "quantized")
+    if (quantization := config.section("quantization_config", {})).values:
+        method = quantization.string("quant_method", "quantized")
         problem = f"describes {method} weights; a {model_type} model must be unquantized"
         raise config.error("quantization_config", problem)
     config.only("hidden_act", "silu")
@@ -150,7 +154,7 @@ class Llama(nnx.Module):
 
     def logits(self, hidden: Float[Array, "... hidden"]) -> Float32[Array, "... vocab_shard"]:
         if self.config.tied_embeddings:
-            return matmul(hidden, self.embed_tokens.weight[...], jnp.float32)
+            return self.embed_tokens.logits(hidden)
         return self.lm_head(hidden)
 
     def cache_layout(self) -> CacheLayout:
@@ -163,7 +167,11 @@ class Llama(nnx.Module):
     def tensor_name(self, weight_name: str) -> str:
         return weight_name if weight_name.startswith("lm_head.") else f"model.{weight_name}"
 
-    def ignores_tensor(self, tensor_name: str) -> bool:
-        # Some tied checkpoints store the head anyway, as a copy of the embedding.
-        copied_head = self.config.tied_embeddings and tensor_name == "lm_head.weight"
-        return copied_head or tensor_name.endswith(".inv_freq")
+    def ignores_tensor(self, bare_name: str) -> bool:
+        return False
+
+    def ties_head(self) -> bool:
+        return self.config.tied_embeddings
+
+    def untied(self) -> "Llama":
+        return Llama(replace(self.config, tied_embeddings=False), self.runtime)

@@ -69,5 +69,11 @@ class Target(Protocol):
     def tensor_name(self, weight_name: str) -> str:
         """A weight's name in a Hugging Face checkpoint."""
 
-    def ignores_tensor(self, tensor_name: str) -> bool:
-        """Whether a checkpoint may hold this tensor although the model has no use for it."""
+    def ignores_tensor(self, bare_name: str) -> bool:
+        """Whether a checkpoint may hold this tensor, named without `model.`, to no purpose."""
+
+    def ties_head(self) -> bool:
+        """Whether the config says that the head is the embedding."""
+
+    def untied(self) -> "Target":
+        """The empty model with a head of its own, for a checkpoint that belies the config."""

@@ -131,7 +131,7 @@ def block_logits(
 
     ids = drafter.block_ids(jnp.take_along_axis(tokens, anchors, 1)).reshape(batch, -1)
     hidden = drafter.denoise(target.embed(ids), positions, attend)
-    return target.logits(hidden.reshape(*anchors.shape, block, -1)[:, :, 1:])
+    return drafter.draft_logits(target, hidden.reshape(*anchors.shape, block, -1))
 
 
 def _taps(

@@ -57,7 +57,7 @@ def routed_experts(
         words, groups = (f"experts {rows} {columns // size}" for size in (PER_WORD, GROUP))
         return Packed(
             check.array(f"{name}.words", value.words, words, jnp.int32),
-            check.array(f"{name}.scales", value.scales, groups, jnp.bfloat16),
+            check.array(f"{name}.scales", value.scales, groups, jnp.floating),
         )
 
     gate, up = checked("gate", gate, "width", hidden), checked("up", up, "width", hidden)
@@ -65,6 +65,8 @@ def routed_experts(
     inputs = x, expert_ids, routing_weights, gate, up, checked("down", down, "hidden", width)
     run: Callable[..., Array] = xla.routed_experts
     if routed_experts_backend(backend, x.dtype, hidden, width, packed=packed) == "mosaic":
+        if {leaf.dtype.name for leaf in jax.tree.leaves(inputs[3:])} != {"int32", "bfloat16"}:
+            raise TypeError("routed_experts: the mosaic back end needs bfloat16 scales")
         run = mosaic.routed_experts
     with jax.enable_x64(False):
         return varying_like(run(*inputs), *jax.tree.leaves(inputs))

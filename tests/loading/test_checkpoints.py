@@ -105,7 +105,8 @@ def test_files_come_from_the_index_and_no_code_runs(folder):
         save_file(zeros, folder / name)
     (folder / "modeling.py").write_text("raise SystemExit('the checkpoint was executed')")
     toy.write_config(folder, toy.TARGET | {"auto_map": {"AutoConfig": "modeling.Config"}})
-    assert_same(arrays(folder), expected)
+    with pytest.warns(UserWarning, match="holds two checkpoints"):
+        assert_same(arrays(folder), expected)
 
 
 def test_one_file_with_harmless_extras_loads_the_same(folder, tmp_path_factory, monkeypatch):

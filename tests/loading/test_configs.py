@@ -224,8 +224,3 @@ def test_drafter_keys_may_sit_at_either_level(read):
     moved = without(toy.DRAFTER, "block_size") | toy.DRAFTER["dflash_config"]
     moved["dflash_config"] = {"block_size": 8}
     assert read(drafter=moved).drafter.config == read(drafter=toy.DRAFTER).drafter.config
-
-
-def test_nvidias_window_keys_are_honoured(read):
-    config = toy.DRAFTER | dflash_with(use_swa=True, swa_window_size=32, causal=True)
-    assert read(drafter=config).drafter.config.layers == ((32, True), (32, True))

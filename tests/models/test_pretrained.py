@@ -1,5 +1,6 @@
 """Real weights that nobody here made: SmolLM2-135M-Instruct in float32, against transformers."""
 
+import os
 from functools import cache
 
 import pytest
@@ -8,8 +9,8 @@ from kdtree_jax import LLM, SamplingParams, load_tokenizer
 from kdtree_jax.benchmarks.common.transformers_baseline import decode_step_seconds
 from kdtree_jax.benchmarks.pretrained import MODEL
 from kdtree_jax.benchmarks.pretrained.prompts import PROMPTS
-from kdtree_jax.errors import UserError
 from kdtree_jax.loading.locate import locate
+from kdtree_jax.loading.weight_files import tensor_files
 from tests.support import oracles, toy
 
 CHATS = [[{"role": "user", "content": text}] for texts in PROMPTS.values() for text in texts]
@@ -18,13 +19,17 @@ MAX_TOKENS = 32
 
 
 @pytest.fixture(scope="module")
-def folder():
-    oracles.require("transformers")
+def folder(tmp_path_factory):
+    transformers = oracles.require("transformers")
+    # Only transformers' own download may excuse these tests, so that a fault in ours fails them.
     try:
-        source = locate(MODEL)
-        source.fetch(["model.safetensors"])
-    except UserError as error:
-        pytest.skip(f"the hub cannot be reached: {error}")
+        transformers.AutoConfig.from_pretrained(MODEL, cache_dir=tmp_path_factory.mktemp("probe"))
+    except OSError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"transformers cannot reach the hub: {error}")
+    source = locate(MODEL)
+    source.fetch(sorted(set(tensor_files(source).values())))
     return source.folder
 
 

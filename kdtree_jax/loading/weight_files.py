@@ -1,0 +1,85 @@
+"""Finds which files hold a Hugging Face checkpoint's tensors, or says why there are none."""
+
+import warnings
+from pathlib import PurePosixPath
+
+from kdtree_jax.errors import UserError
+from kdtree_jax.fields import Fields
+from kdtree_jax.loading.locate import ADAPTER_FILE, Source
+from kdtree_jax.loading.safetensors_file import read_header
+
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+_PICKLES = "pytorch_model.bin", "pytorch_model.bin.index.json"
+# What else a folder may hold in place of weights that can be read, and what to do about it.
+_OTHER_FILES = {
+    "*-of-*.safetensors": f"is a shard, so copy its {INDEX_FILE} too",
+    "*.safetensors": f"must be named {SINGLE_FILE}, if it is the whole model",
+    "*.gguf": "is GGUF, which is not supported",
+    "*.distcp": "is a shard of a training run; merge them and save as safetensors",
+    "*.pt*": "is a PyTorch pickle; save the model with transformers' save_pretrained",
+}
+
+
+def tensor_files(source: Source) -> dict[str, str]:
+    """Tensor name -> file. The index decides, so stray shards in the folder do not matter."""
+    name = _entry_file(source)
+    if source.has(ADAPTER_FILE):
+        problem = "which is not applied; merge it into the weights, unless that has been done"
+        warnings.warn(f"{source.name} also holds a PEFT adapter, {problem}", stacklevel=1)
+    source.fetch([name])
+    if name.endswith(".json"):
+        return _read_index(source, name)
+    return dict.fromkeys(read_header(source.folder / name), name)
+
+
+def _entry_file(source: Source) -> str:
+    """The index, or the one file that holds everything."""
+    config = source.config()
+    if "transformers_weights" in config:
+        return _inside(config, "transformers_weights")
+    has_index = source.has(INDEX_FILE)
+    has_single = source.has(SINGLE_FILE)
+    if not has_index and not has_single:
+        raise UserError(f"{source.name} has no weights: {_why_no_weights(source)}")
+    if has_index and has_single:
+        source.fetch([INDEX_FILE])
+        shards = sorted(set(_read_index(source, INDEX_FILE).values()) - {SINGLE_FILE})
+        # Saving one file over a sharded checkpoint deletes the shards and leaves their index.
+        if not any(map(source.has, shards)):
+            return SINGLE_FILE
+        warnings.warn(
+            f"{source.name} holds two checkpoints: the shards of {INDEX_FILE}, which are loaded, "
+            f"and {SINGLE_FILE}, which transformers would load; delete the stale one",
+            stacklevel=1,
+        )
+    return INDEX_FILE if has_index else SINGLE_FILE
+
+
+def _read_index(source: Source, name: str) -> dict[str, str]:
+    weight_map = Fields.read(source.folder / name).section("weight_map")
+    files = {tensor: weight_map.string(tensor) for tensor in weight_map.values}
+    for tensor in {shard: tensor for tensor, shard in files.items()}.values():
+        _inside(weight_map, tensor)
+    return files
+
+
+def _inside(fields: Fields, key: str) -> str:
+    """A file's name, which must not lead out of the checkpoint's folder."""
+    name = fields.string(key)
+    if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts:
+        raise fields.error(key, f"points outside the checkpoint, to {name}")
+    return name
+
+
+def _why_no_weights(source: Source) -> str:
+    if source.has(ADAPTER_FILE):
+        return "it is a PEFT adapter; merge it into its base model and save that"
+    if pickled := next(filter(source.has, _PICKLES), None):
+        return f"{pickled} is PyTorch's pickle format; save the model again as safetensors"
+    for pattern, advice in _OTHER_FILES.items():
+        if found := sorted(source.folder.glob(pattern)):
+            return f"{found[0].name} {advice}"
+    if source.snapshot is not None and not source.snapshot.online:
+        return "they are not in the cache, and the hub is offline"
+    return f"neither {INDEX_FILE} nor {SINGLE_FILE}"
