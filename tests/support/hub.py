@@ -103,6 +103,12 @@ def serving(cache, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
+        server.hub.environment = {  # the same, for another process
+            "HF_ENDPOINT": endpoint,
+            "HF_HUB_CACHE": str(cache),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+        }
         thread = threading.Thread(target=server.serve_forever, args=[0.01])
         thread.start()
         try:

@@ -210,6 +210,24 @@ def drafter_tensors(config=DRAFTER):
     return dict(t)
 
 
+def chain_tensors(config, chain):
+    """A one-layer Llama whose greedy token after chain[i] is chain[i + 1]."""
+    vocab, hidden, width = (config[f"{key}_size"] for key in ("vocab", "hidden", "intermediate"))
+    kv_width = hidden * config["num_key_value_heads"] // config["num_attention_heads"]
+    tensors = {
+        "model.embed_tokens.weight": np.eye(vocab, hidden, dtype=np.float32),
+        "lm_head.weight": np.zeros((vocab, hidden), np.float32),
+    }
+    tensors["lm_head.weight"][chain[1:], chain[:-1]] = 1
+    for name in ("norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"):
+        tensors[f"model.{name}.weight"] = np.ones(hidden, np.float32)
+    shapes = {f"self_attn.{n}": (kv_width if n in "kv" else hidden, hidden) for n in "qkvo"}
+    shapes |= {"mlp.gate": (width, hidden), "mlp.up": (width, hidden), "mlp.down": (hidden, width)}
+    for name, shape in shapes.items():
+        tensors[f"model.layers.0.{name}_proj.weight"] = np.zeros(shape, np.float32)
+    return tensors
+
+
 def shard_name(index, count=3):
     return f"model-{index + 1:05}-of-{count:06}.safetensors"
 
