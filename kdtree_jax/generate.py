@@ -16,7 +16,7 @@ from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError
-from kdtree_jax.text.chat import Message
+from kdtree_jax.text.messages import Message
 
 _NEEDS = {"device_memory": "dry_run", "output": "prompts_file", "resume": "output"}
 
@@ -71,7 +71,7 @@ def _chat(args: argparse.Namespace, params: SamplingParams) -> None:
     if args.num_processes:
         raise UserError("--chat reads one terminal, so it cannot run on several hosts")
     config = model_flags.make_config(args)
-    prompts.make_chat_request(args, config, [{"role": "user", "content": ""}], params)
+    prompts.make_chat_request(args, config, [prompts.make_turn("")], params)
     client, history = _load(args, config), list[Message]()
     while True:
         note("> ", end="")
@@ -79,7 +79,7 @@ def _chat(args: argparse.Namespace, params: SamplingParams) -> None:
             return
         if not line.strip():
             continue
-        turn = {"role": "user", "content": line.rstrip("\r\n")}
+        turn = prompts.make_turn(line.rstrip("\r\n"))
         try:
             request = prompts.make_chat_request(args, config, [*history, turn], params)
         except UserError as error:  # one message that is too long should not end the session
@@ -94,12 +94,13 @@ def _many_prompts(args: argparse.Namespace, params: SamplingParams) -> None:
     entries = prompts_file.read(args.prompts_file, params)
     config = model_flags.make_config(args)
     requests = [entry.request(args, config) for entry in entries]
-    with results.open_results(args.output, requests, resume=args.resume) as (done, write):
+    labels = [entry.labels for entry in entries]
+    with results.open_results(args.output, requests, labels, resume=args.resume) as (done, write):
         completions = _load(args, config).complete(requests[done:]) if done < len(requests) else []
         quiet = jax.process_index() != 0
         bar = tqdm(completions, unit="prompt", initial=done, total=len(requests), disable=quiet)
         for index, completion in enumerate(bar, done):
-            write(results.batch_line(index, entries[index].id, requests[index], completion))
+            write(results.batch_line(index, labels[index], requests[index], completion))
 
 
 def _load(args: argparse.Namespace, config: EngineConfig) -> EngineClient:

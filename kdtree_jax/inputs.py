@@ -1,7 +1,8 @@
 """Checks prompts and conversations against the model, and makes requests of them."""
 
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +10,25 @@ import numpy as np
 
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
-from kdtree_jax.errors import UserError, require_int
+from kdtree_jax.errors import UserError, quote, require_bool, require_int
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.text import Tokenizer
-from kdtree_jax.text.chat import Message, text_messages
 from kdtree_jax.text.files import NO_TOKENIZER
+from kdtree_jax.text.messages import Message, text_messages
+from kdtree_jax.text.tools.declarations import Tool, check_tools
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Mapping[str, Any]
+
+
+def prompt_list(prompts: Any) -> list[Prompt]:
+    """A bare string or dict is one prompt."""
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    if hasattr(prompts, "columns"):  # iterating over a data frame gives its columns' names
+        raise UserError("prompts is a whole table; pass the column that holds them")
+    if not hasattr(prompts, "__iter__") or isinstance(prompts, bytes):
+        raise UserError(f"prompts must be a string or a list of prompts, got {quote(prompts)}")
+    return list(prompts)
 
 
 @dataclass(frozen=True)
@@ -31,35 +44,66 @@ class InputProcessor:
             )
         return self.blueprint.tokenizer
 
-    def request(self, prompt: Prompt, params: SamplingParams, label: str = "the prompt") -> Request:
+    def request(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        label: str = "the prompt",
+        *,
+        allow_special: bool = False,
+    ) -> Request:
+        allow_special = require_bool("allow_special", allow_special)
         self._token_ids(params.stop_token_ids, "each of stop_token_ids")
         if params.stop:
             self.require_tokenizer()
+        if isinstance(prompt, Mapping):
+            prompt = _unwrap(prompt, label)
+        if isinstance(prompt, str):
+            prompt = self._encode(prompt, label, allow_special)
         return Request(self._prompt_ids(prompt, label), params)
 
     def chat_request(
-        self, messages: Sequence[Message], params: SamplingParams, thinking: bool
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams,
+        thinking: bool,
+        *,
+        tools: Sequence[Tool] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Request:
-        label, messages = "the conversation", text_messages(messages)
+        label = "the conversation"
+        messages = text_messages(messages)
         for index, role in enumerate(message["role"] for message in messages):
-            # Templates take a role that they do not know for the system's, or drop its message.
+            # Kimi's template takes a role that it does not know for the system's.
             if not re.fullmatch("[a-z_]+", role):
-                raise UserError(f"message {index} has the role {role!r}; write it like 'user'")
+                raise UserError(f"message {index} has the role {quote(role)}; write it like 'user'")
+        tools = check_tools(tools)
         # A template may leave out most of an assistant's turn.
-        shown = (m.get("content") or "" for m in messages if m["role"] != "assistant")
+        shown = (message["content"] for message in messages if message["role"] != "assistant")
         self._refuse_far_too_long(sum(map(len, shown)), label)
-        ids = self.require_tokenizer().apply_chat_template(messages, thinking=thinking)
-        return self.request(ids, params, label)._replace(chat=True)
+        ids = self.require_tokenizer().apply_chat_template(
+            messages, thinking=thinking, tools=tools, chat_template_kwargs=chat_template_kwargs
+        )
+        if tools:
+            self.require_tokenizer().require_call_format()
+        return self.request(ids, params, label)._replace(chat=True, tools=tools)
 
-    def _prompt_ids(self, prompt: Prompt, label: str) -> list[int]:
-        ids: Any = prompt
-        if isinstance(prompt, str):
-            self._refuse_far_too_long(len(prompt), label)
-            ids = self.require_tokenizer().encode(prompt)
+    def _encode(self, text: str, label: str, allow_special: bool) -> list[int]:
+        self._refuse_far_too_long(len(text), label)
+        tokenizer = self.require_tokenizer()
+        if not allow_special and (control := tokenizer.find_control(text)):
+            warnings.warn(
+                f"a prompt holds the control string {control[0]}, which is encoded as text; if "
+                "the prompt is already templated, pass allow_special=True (--allow-special)",
+                stacklevel=4,
+            )
+        return tokenizer.encode(text, allow_special=allow_special)
+
+    def _prompt_ids(self, ids: Any, label: str) -> list[int]:
         if hasattr(ids, "__array__"):
             ids = np.asarray(ids).tolist()
         if not isinstance(ids, list | tuple | range):
-            raise UserError(f"{label} must be a string or a list of token ids, got {prompt!r}")
+            raise UserError(f"{label} must be a string or a list of token ids, got {quote(ids)}")
         if not ids:
             raise UserError(f"{label} is empty; give at least one token")
         if len(ids) >= (context := self.max_model_len):
@@ -81,3 +125,17 @@ class InputProcessor:
     def _token_ids(self, ids: Sequence[int], label: str) -> list[int]:
         highest = self.blueprint.target.config.vocab_size - 1
         return [require_int(label, token_id, 0, highest) for token_id in ids]
+
+
+def _unwrap(prompt: Mapping[str, Any], label: str) -> Any:
+    """vLLM's forms. Where it gives both keys, the text only says what the ids spell."""
+    given = {key: value for key, value in prompt.items() if value is not None}
+    if "role" in given or "messages" in given:
+        raise UserError(f"{label} is part of a conversation; use chat")
+    if not given or given.keys() - {"prompt", "prompt_token_ids"}:
+        raise UserError(
+            f"{label} has the keys {quote(list(given))}; give only prompt or prompt_token_ids"
+        )
+    if isinstance(ids := given.get("prompt_token_ids"), str):
+        raise UserError(f"{label}'s prompt_token_ids must be a list, got {quote(ids)}")
+    return given["prompt"] if ids is None else ids

@@ -1,19 +1,20 @@
 """`LLM` and `load`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.client.completion import Completion
-from kdtree_jax.client.output import Piece
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import Sampling, SamplingParams, one_for_each
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.errors import UserError
-from kdtree_jax.inputs import Prompt
+from kdtree_jax.inputs import Prompt, prompt_list
 from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.locate import ModelName
-from kdtree_jax.text.chat import Message
+from kdtree_jax.text.messages import Message
+from kdtree_jax.text.tools.declarations import Tool
+from kdtree_jax.text.transcript import Piece
 from pallas_kernels.backends import Backend
 
 
@@ -75,29 +76,43 @@ class LLM:
         self._client = EngineClient(self._config)
 
     def generate(
-        self, prompts: str | Sequence[Prompt], params: Sampling | None = None
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: Sampling | None = None,
+        *,
+        allow_special: bool = False,
+        sampling_params: Sampling | None = None,
     ) -> list[Completion]:
         """Continues each prompt as it stands, with no chat template.
 
         Args:
-            prompts: a list of strings or of lists of token ids. A bare string is one prompt.
+            prompts: a list of strings, of lists of token ids, or of vLLM's `{"prompt": ...}` and
+                `{"prompt_token_ids": ...}`. A bare string or dict is one prompt.
             params: one `SamplingParams` for all prompts, or a list with one each.
+            allow_special: read control strings such as `<|im_end|>` as control tokens, as a prompt
+                that is already templated needs.
+            sampling_params: vLLM's name for `params`.
         """
-        if not hasattr(prompts, "__iter__"):
-            raise UserError(f"prompts must be a string or a list of prompts, got {prompts!r}")
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        pairs = enumerate(zip(prompts, one_for_each(params, len(prompts)), strict=True))
+        prompts = prompt_list(prompts)
+        each = one_for_each(_either(params, sampling_params), len(prompts))
         requests = [
-            self._config.inputs.request(*pair, label=f"prompt {index}") for index, pair in pairs
+            self._config.inputs.request(*pair, f"prompt {index}", allow_special=allow_special)
+            for index, pair in enumerate(zip(prompts, each, strict=True))
         ]
         return list(self._client.complete(requests))
 
     def stream_generate(
-        self, prompt: Prompt, params: SamplingParams | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        allow_special: bool = False,
+        sampling_params: SamplingParams | None = None,
     ) -> Iterator[str]:
         """Yields `generate`'s text in pieces as rounds finish. Dropping it ends the request."""
         self._config.inputs.require_tokenizer()
-        request = self._config.inputs.request(prompt, one_for_each(params, 1)[0])
+        [params] = one_for_each(_either(params, sampling_params), 1)
+        request = self._config.inputs.request(prompt, params, allow_special=allow_special)
         return (event.text for event in self._client.run([request]) if isinstance(event, Piece))
 
     def chat(
@@ -105,11 +120,30 @@ class LLM:
         messages: Sequence[Message],
         params: SamplingParams | None = None,
         thinking: bool = True,
+        *,
+        tools: Sequence[Tool] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        sampling_params: SamplingParams | None = None,
     ) -> Completion:
-        """Answers one conversation. The model's reasoning comes apart from the answer's text."""
-        request = self._config.inputs.chat_request(messages, one_for_each(params, 1)[0], thinking)
+        """Answers one conversation. Reasoning and tool calls come apart from the answer's text.
+
+        Args:
+            messages: the conversation, as OpenAI's clients write it.
+            tools: the functions that the model may call, in OpenAI's form.
+            chat_template_kwargs: variables for the template, such as Kimi's `preserve_thinking`.
+        """
+        [params] = one_for_each(_either(params, sampling_params), 1)
+        request = self._config.inputs.chat_request(
+            messages, params, thinking, tools=tools, chat_template_kwargs=chat_template_kwargs
+        )
         [completion] = self._client.complete([request])
         return completion
+
+
+def _either(params: Sampling | None, sampling_params: Sampling | None) -> Sampling | None:
+    if params is not None and sampling_params is not None:
+        raise UserError("params and sampling_params are one argument; give only one")
+    return sampling_params if params is None else params
 
 
 def load(

@@ -1,18 +1,20 @@
 """The prompt flags, and how a prompt becomes a request under them."""
 
 import argparse
-import codecs
+import json
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError
 from kdtree_jax.inputs import Prompt
-from kdtree_jax.text.chat import Message, text_messages
+from kdtree_jax.text.messages import Message, text_messages
 
 DEMO_PROMPT = "def read_config(path):\n"
 
@@ -22,11 +24,12 @@ def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
     add = group.add_mutually_exclusive_group().add_argument
     add("--prompt", "-p", help="the text; - reads stdin (the demo has a default)")
     add("--prompt-ids", type=token_ids, metavar="1,2,3", help="token ids, used as they are")
-    add("--prompts-file", type=Path, metavar="FILE", help="JSON Lines, or one prompt a line")
+    add("--prompts-file", type=Path, metavar="FILE", help="JSON Lines, CSV, or one prompt a line")
     add("--chat", action="store_true", help="talk to a chat model; Ctrl-D ends")
     add = group.add_argument
     add("--system-prompt", help="needs a chat template")
     add("--ignore-chat-template", action="store_true", help="continue the text as it stands")
+    add("--allow-special", action="store_true", help="the text is already templated")
     add("--no-thinking", action="store_true", help="ask a chat model to answer directly")
 
 
@@ -51,12 +54,24 @@ def make_request(
     args: argparse.Namespace, config: EngineConfig, prompt: Prompt, params: SamplingParams
 ) -> Request:
     """Text goes through the chat template, if the model has one and the user wants it."""
-    templated = isinstance(prompt, str) and config.inputs.require_tokenizer().has_chat_template
-    if templated and not args.ignore_chat_template:
-        return make_chat_request(args, config, [{"role": "user", "content": prompt}], params)
+    as_it_stands = args.ignore_chat_template or args.allow_special
+    if isinstance(prompt, str) and not as_it_stands:
+        tokenizer = config.inputs.require_tokenizer()
+        if tokenizer.has_chat_template:
+            if (control := tokenizer.find_control(prompt.lstrip())) and control.start() == 0:
+                warnings.warn(
+                    f"a prompt starts with the control string {control[0]}, which is encoded as "
+                    "text; if the prompt is already templated, pass --allow-special",
+                    stacklevel=2,
+                )
+            return make_chat_request(args, config, [make_turn(prompt)], params)
     if args.system_prompt is not None:
         raise UserError("--system-prompt needs a chat template, and none is being applied")
-    return config.inputs.request(prompt, params)
+    return config.inputs.request(prompt, params, allow_special=args.allow_special)
+
+
+def make_turn(text: str) -> Message:
+    return {"role": "user", "content": text}
 
 
 def make_chat_request(
@@ -64,24 +79,25 @@ def make_chat_request(
     config: EngineConfig,
     messages: Sequence[Message],
     params: SamplingParams,
+    **chat_options: Any,
 ) -> Request:
     """A conversation's own system message comes before `--system-prompt`."""
-    if args.ignore_chat_template:
-        raise UserError("a conversation needs the chat template; drop --ignore-chat-template")
+    if args.ignore_chat_template or args.allow_special:
+        flag = "--allow-special" if args.allow_special else "--ignore-chat-template"
+        raise UserError(f"a conversation needs the chat template; drop {flag}")
     messages = text_messages(messages)
-    if args.system_prompt is not None and messages[0]["role"] != "system":
+    if args.system_prompt is not None and messages[0]["role"] not in ("system", "developer"):
         messages.insert(0, {"role": "system", "content": args.system_prompt})
-    return config.inputs.chat_request(messages, params, thinking=not args.no_thinking)
+    return config.inputs.chat_request(messages, params, not args.no_thinking, **chat_options)
 
 
 def decode_text(data: bytes, where: str) -> str:
-    """UTF-8, or UTF-16 if a byte-order mark says so."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """UTF-8, UTF-16 or UTF-32, told apart as `json` does it."""
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{where}, line {line}: not UTF-8; save it as UTF-8") from None
-    if "\0" in text:  # UTF-16 without its mark is valid UTF-8
+    if "\0" in text:
         raise UserError(f"{where} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8")
     return text

@@ -3,7 +3,8 @@
 import fcntl
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -13,14 +14,16 @@ import jax
 
 from kdtree_jax.cli.command import note, say
 from kdtree_jax.client.completion import Completion
-from kdtree_jax.client.output import Piece
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
-from kdtree_jax.errors import UserError
+from kdtree_jax.errors import UserError, quote
 from kdtree_jax.fields import parse_json
+from kdtree_jax.text.transcript import Piece
 
 FORMAT_VERSION = 1
 _LINE_START = b'{"format_version": '
+
+Labels = Mapping[str, Any]  # what a result repeats of its entry: `id`, and `extra` if it has any
 
 
 def print_stream(events: Iterable[Piece | Completion]) -> Completion:
@@ -52,17 +55,29 @@ def print_stream(events: Iterable[Piece | Completion]) -> Completion:
     return completion
 
 
-def json_line(completion: Completion, **extra: Any) -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, **extra, **asdict(completion)})
+def json_line(completion: Completion, **leading: Any) -> str:
+    record = {"format_version": FORMAT_VERSION, **leading, **asdict(completion)}
+    if not completion.tool_calls:
+        del record["tool_calls"]
+    return json.dumps(_finite(record))
 
 
-def batch_line(index: int, entry_id: Any, request: Request, completion: Completion) -> str:
-    return json_line(completion, index=index, id=entry_id, request_hash=_request_hash(request))
+def batch_line(index: int, labels: Labels, request: Request, completion: Completion) -> str:
+    return json_line(completion, index=index, **labels, request_hash=_request_hash(request))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @contextmanager
 def open_results(
-    path: Path | None, requests: Sequence[Request], *, resume: bool
+    path: Path | None, requests: Sequence[Request], labels: Sequence[Labels], *, resume: bool
 ) -> Iterator[tuple[int, Callable[[str], None]]]:
     """Yields how many requests already have a result, and a function that writes the next line."""
     if path is None or jax.process_index() != 0:
@@ -85,10 +100,12 @@ def open_results(
             while data:
                 data = data[file.write(data) :]
 
-        yield (_keep_finished(path, file, requests) if path.stat().st_size else 0), write
+        yield (_keep_finished(path, file, requests, labels) if path.stat().st_size else 0), write
 
 
-def _keep_finished(path: Path, file: BinaryIO, requests: Sequence[Request]) -> int:
+def _keep_finished(
+    path: Path, file: BinaryIO, requests: Sequence[Request], labels: Sequence[Labels]
+) -> int:
     """Counts the whole lines, which must answer the first requests, and drops a torn last line."""
     done = size = 0
     with path.open("rb") as lines:
@@ -103,7 +120,15 @@ def _keep_finished(path: Path, file: BinaryIO, requests: Sequence[Request]) -> i
                 raise UserError(
                     f"{where} answers another prompt or other settings; name a new file"
                 )
-            done, size = done + 1, size + len(line)
+            for key in ("id", "extra"):
+                written, wanted = (_finite(each.get(key)) for each in (record, labels[done]))
+                if written != wanted:
+                    raise UserError(
+                        f"{where} has the {key} {quote(written)}, but its entry now has "
+                        f"{quote(wanted)}; name a new file"
+                    )
+            done += 1
+            size += len(line)
     file.truncate(size)
     return done
 

@@ -69,7 +69,7 @@ class EngineClient:
 
     def _start(self, request: Request) -> OutputProcessor:
         sequence = self.engine.request(request.prompt_ids, request.params)
-        output = OutputProcessor(sequence, self._config.blueprint.tokenizer, chat=request.chat)
+        output = OutputProcessor(sequence, self._config.blueprint.tokenizer, request)
         self.engine.submit(sequence)
         return output
 

@@ -1,8 +1,9 @@
 """What a finished request returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kdtree_jax.engine.sequence import Sequence
+from kdtree_jax.text.tools.calls import ToolCall
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Stats:
 class Completion:
     text: str | None  # None if the model has no tokenizer
     token_ids: list[int]  # new tokens only; a stop token is the last id, but is not in `text`
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop", "length" or "tool_calls"
     logprobs: list[float] | None  # if asked for: the target's, one an id, before temperature
     reasoning: str | None  # from a chat with thinking on
     stats: Stats
+    tool_calls: list[ToolCall] = field(default_factory=list)  # from a chat with tools

@@ -1,48 +1,43 @@
 """A request's text, as it arrives."""
 
-from typing import NamedTuple
-
 from kdtree_jax.client.completion import Completion, Stats
+from kdtree_jax.engine.request import Request
 from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.text import Tokenizer
-from kdtree_jax.text.transcript import Transcript
-
-
-class Piece(NamedTuple):
-    reasoning: str
-    text: str
+from kdtree_jax.text.transcript import Piece, Transcript
 
 
 class OutputProcessor:
-    def __init__(self, sequence: Sequence, tokenizer: Tokenizer | None, *, chat: bool) -> None:
+    def __init__(self, sequence: Sequence, tokenizer: Tokenizer | None, request: Request) -> None:
         self.sequence = sequence
         self._transcript: Transcript | None = None
-        self._tokens_read = self._reasoning_taken = self._text_taken = 0
+        self._tokens_read = 0
         if tokenizer is not None:
-            chat_prompt = sequence.prompt_ids if chat else None
-            self._transcript = Transcript(tokenizer, sequence.params.stop, chat_prompt)
+            self._transcript = Transcript(
+                tokenizer,
+                request.params.stop,
+                request.prompt_ids,
+                chat=request.chat,
+                tools=request.tools,
+            )
             sequence.on_tokens = self._read_new_tokens
 
     def take(self) -> Piece:
         """What has become final since the last call."""
-        if (transcript := self._transcript) is None:
-            return Piece("", "")
-        reasoning = (transcript.reasoning or "")[self._reasoning_taken :]
-        text = transcript.text[self._text_taken : transcript.settled_length()]
-        self._reasoning_taken += len(reasoning)
-        self._text_taken += len(text)
-        return Piece(reasoning, text)
+        return Piece() if self._transcript is None else self._transcript.take()
 
     def completion(self, compile_seconds: float, backends: dict[str, str]) -> Completion:
         sequence, transcript = self.sequence, self._transcript
-        assert sequence.finish_reason is not None
+        reason = sequence.finish_reason
+        assert reason is not None
         return Completion(
             text=None if transcript is None else transcript.text,
             token_ids=sequence.output_ids,
-            finish_reason=sequence.finish_reason,
+            finish_reason=reason if transcript is None else transcript.finish_reason(reason),
             logprobs=sequence.logprobs if sequence.params.logprobs else None,
             reasoning=None if transcript is None else transcript.reasoning,
             stats=Stats.of(sequence, compile_seconds, backends),
+            tool_calls=[] if transcript is None else transcript.tool_calls,
         )
 
     def _read_new_tokens(self, sequence: Sequence) -> None:

@@ -1,6 +1,7 @@
 """What callers ask of the engine."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from kdtree_jax.decode.sampling_params import SamplingParams
 
@@ -11,3 +12,4 @@ class Request(NamedTuple):
     prompt_ids: list[int]
     params: SamplingParams
     chat: bool = False  # whether a chat template made the prompt
+    tools: tuple[Mapping[str, Any], ...] = ()  # those that the prompt declares, in OpenAI's form

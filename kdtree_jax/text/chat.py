@@ -1,80 +1,167 @@
-"""Renders a checkpoint's own chat template, in a sandbox."""
+"""Fits a conversation and its tools to what a model's template can show, and renders them."""
 
-import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from kdtree_jax.errors import UserError, quote, require_bool
+from kdtree_jax.text.messages import Message, plain_data, without_nulls
+from kdtree_jax.text.template import ChatTemplate
+from kdtree_jax.text.tools import history
+from kdtree_jax.text.tools.declarations import Tool, tool_variables
+from kdtree_jax.text.tools.formats import CallFormat
 
-from kdtree_jax.errors import UserError
+_THINKING_SWITCHES = "thinking", "enable_thinking"  # Kimi's and Qwen3's
+_RESERVED = "messages", "tools", "tools_ts_str", "add_generation_prompt"
+_TAG = "7301{}1037"  # digits, which no filter changes
+_ANY_TAG = re.compile(_TAG.format(r"(\d{6})"))
+_PROBE_NAME = "probe_tool"
+_PROBE_ARGUMENTS = '{"probe": 1}'
+_PROBE_TURN = {"role": "user", "content": "Hi"}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": _PROBE_NAME,
+        "description": "A probe.",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
 
-Message = Mapping[str, Any]
+
+def template_switches(thinking: bool, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The user's variables. Either family's switch among them replaces `thinking`, for both."""
+    if not isinstance(kwargs, Mapping | None):
+        raise UserError(f"chat_template_kwargs must be a dict, got {quote(kwargs)}")
+    switches = without_nulls(plain_data(kwargs or {}, "chat_template_kwargs"))
+    for name, value in switches.items():
+        if name in _RESERVED:
+            raise UserError(f"chat_template_kwargs cannot set {name}")
+        if name in (*_THINKING_SWITCHES, "preserve_thinking"):
+            switches[name] = require_bool(name, value)
+    thinking = require_bool("thinking", thinking)
+    asked = {switches[name] for name in _THINKING_SWITCHES if name in switches} or {thinking}
+    if len(asked) > 1:
+        raise UserError("chat_template_kwargs has thinking and enable_thinking, and they differ")
+    return switches | dict.fromkeys(_THINKING_SWITCHES, asked.pop())
 
 
-class ChatTemplate:
-    def __init__(self, source: str, origin: str, variables: Mapping[str, str]) -> None:
-        self._origin = origin
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+class ChatRenderer:
+    """What a template can show is learnt by rendering samples, never from a model's name."""
+
+    def __init__(
+        self, template: ChatTemplate, any_control: re.Pattern[str], formats: Sequence[CallFormat]
+    ) -> None:
+        self.disguise = template.disguise
+        self._template = template
+        self._any_control = any_control
+        self._formats = formats
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """The format in which the template prints a past call, if it is one that we read."""
+        for form in self._formats:
+            printed = self._print_a_call(form, {"probe": 1})
+            written = form.write(_PROBE_NAME, 0, _PROBE_ARGUMENTS)
+            if "".join(written.split()) in "".join(printed.split()):
+                return form
+        return None
+
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Tool], switches: Mapping[str, Any]
+    ) -> str:
+        """The prompt, with the users' text in disguise. The arguments are already checked."""
+        if tools and not self._takes_tools:
+            raise UserError("this model's chat template cannot take tools; leave them out")
+        variables = {
+            "strftime_now": datetime.now().strftime,  # one instant for every rendering
+            **switches,
+            **tool_variables(tools, self.call_format),
+        }
+        variables["messages"] = self._fit(messages, variables)
+        real = self._template.render(variables)
+        hidden = {name: self.disguise.hide(value) for name, value in variables.items()}
+        if hidden == variables:
+            return real
+        disguised = self._template.render(hidden)
+        if self.disguise.reveal(disguised) == real:
+            return disguised
+        # A filter such as `escape` was misled. That is harmless if no control string is in doubt.
+        if self._any_control.findall(disguised) == self._any_control.findall(real):
+            return real
+        raise UserError(
+            "this model's chat template transforms a message so that its control strings cannot "
+            "be kept as text; take them out of the messages"
         )
-        # Jinja's own filter escapes HTML and takes no separators.
-        environment.filters["tojson"] = _to_json
-        # The names that templates written for transformers count on.
-        environment.globals.update(variables, tools=None, documents=None)
-        environment.globals.update(raise_exception=_raise_exception, strftime_now=_format_now)
+
+    def _fit(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[Message]:
+        """Rewrites what the template would misprint, and refuses what it would leave out."""
+        fitted = history.fit(messages, self.call_format, keep_strings=self._takes_json_strings)
+        if any(message["role"] == "developer" for message in fitted):
+            with suppress(UserError):  # some templates raise on a role that they do not know
+                if self._first_dropped(fitted, variables) is None:
+                    return fitted
+            fitted = [{**m, "role": "system"} if m["role"] == "developer" else m for m in fitted]
+        if dropped := self._first_dropped(fitted, variables):
+            raise UserError(f"this model's chat template would leave out {dropped}")
+        return fitted
+
+    def _first_dropped(
+        self, messages: Sequence[Message], variables: Mapping[str, Any]
+    ) -> str | None:
+        """Renders the conversation with a tag for each text and call, and looks for the tags."""
+        if "messages" not in self._template.names:
+            return None  # a fixed prompt
+        tagged: list[tuple[str, str]] = []
+
+        def tag(kind: str, text: str) -> str:
+            tagged.append((kind, text))
+            return _TAG.format(f"{len(tagged) - 1:06}")
+
+        def tag_call(call: Message) -> Message:
+            name = tag("call of", call["function"]["name"])
+            return {**call, "id": name, "function": {**call["function"], "name": name}}
+
+        outline = [dict(message) for message in messages]
+        for message in outline:
+            if message["content"]:
+                message["content"] = tag(f"{quote(message['role'])} turn", message["content"])
+            if "tool_calls" in message:
+                message["tool_calls"] = list(map(tag_call, message["tool_calls"]))
+        rendered = self._template.render({**variables, "messages": outline})
+        shown = set(map(int, _ANY_TAG.findall(rendered)))
+        dropped = (each for index, each in enumerate(tagged) if index not in shown)
+        return next((f"the {kind} {quote(text)}" for kind, text in dropped), None)
+
+    @cached_property
+    def _takes_tools(self) -> bool:
+        return _PROBE_NAME in self._sample([_PROBE_TURN], self.call_format)
+
+    @cached_property
+    def _takes_json_strings(self) -> bool:
+        """Whether arguments that are a string print as they are, and not quoted once more."""
+        return _PROBE_ARGUMENTS in self._print_a_call(self.call_format, _PROBE_ARGUMENTS)
+
+    def _print_a_call(self, form: CallFormat | None, arguments: Any) -> str:
+        call = {
+            "id": (form and form.call_id(_PROBE_NAME, 0)) or "probe0000",
+            "type": "function",
+            "function": {"name": _PROBE_NAME, "arguments": arguments},
+        }
+        turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return self._sample([_PROBE_TURN, turn], form)
+
+    def _sample(self, messages: Sequence[Message], form: CallFormat | None) -> str:
+        """Empty if the template refuses it."""
+        variables = {
+            "strftime_now": datetime.now().strftime,
+            "messages": messages,
+            **template_switches(True, None),
+            **tool_variables([_PROBE_TOOL], form),
+        }
         try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise UserError(f"{origin}, line {error.lineno}: {error.message}") from None
-
-    def render(self, messages: Sequence[Message], **switches: bool) -> str:
-        try:
-            return self._template.render(messages=messages, **switches)
-        except (jinja2.TemplateError, TypeError, OverflowError) as error:
-            raise UserError(f"the chat template in {self._origin} failed: {error}") from None
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks an answer for training, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it on instances)
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def text_messages(messages: Sequence[Message]) -> list[Message]:
-    """Checks a conversation, and joins each message's text parts into one string."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise UserError("messages must be a non-empty list of {'role': ..., 'content': ...}")
-    return [_text_message(index, message) for index, message in enumerate(messages)]
-
-
-def _text_message(index: int, message: Message) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise UserError(f"message {index} must be a dict with a role")
-    content = message.get("content")
-    if isinstance(content, str) or (content is None and message.get("tool_calls")):
-        return message
-    if not isinstance(content, list | tuple):
-        raise UserError(f"message {index} needs a string or a list of text parts as its content")
-    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-        raise UserError(f"message {index} has a part that is not text; images are not supported")
-    return {**message, "content": "".join(part["text"] for part in content)}
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _format_now(layout: str) -> str:
-    return datetime.now().strftime(layout)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+            return self._template.render(variables)
+        except UserError:
+            return ""

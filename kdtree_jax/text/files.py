@@ -4,8 +4,9 @@ from pathlib import Path
 
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields, read_file
-from kdtree_jax.text.chat import ChatTemplate
+from kdtree_jax.text.disguise import Disguise
 from kdtree_jax.text.json_vocabulary import JsonVocabulary, read_control
+from kdtree_jax.text.template import ChatTemplate
 from kdtree_jax.text.tiktoken_vocabulary import Vocabulary
 from kdtree_jax.text.tokenizer import Control, TextVocabulary, Tokenizer
 
@@ -38,7 +39,8 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
         return None
     named = {key: _token_name(config, key) for key in _NAMED_TOKENS if key in config}
     eos = controls.get(named.get("eos_token", ""))
-    template = _read_template(folder / TEMPLATE_FILE, config, named)
+    source = _read_template(folder / TEMPLATE_FILE, config)
+    template = None if source is None else ChatTemplate(*source, named, Disguise(controls))
     return Tokenizer(vocabulary, controls, None if eos is None else eos.token_id, template)
 
 
@@ -46,11 +48,13 @@ def _more_controls(
     config: Fields, vocabulary: TextVocabulary, known: dict[str, Control]
 ) -> dict[str, Control]:
     """Adds the tokens that the config places after the vocabulary, and checks its others."""
-    added, controls = config.section("added_tokens_decoder", {}), dict(known)
+    added = config.section("added_tokens_decoder", {})
+    controls = dict(known)
     for key in added.values:
         if not key.isdecimal():
             raise added.error(key, "must be a token id")
-        token, token_id = added.section(key), int(key)
+        token = added.section(key)
+        token_id = int(key)
         if not (name := token.string("content")):
             raise added.error(key, "has an empty content")
         if token_id >= len(vocabulary.tokens):
@@ -61,19 +65,20 @@ def _more_controls(
     return controls
 
 
-def _read_template(path: Path, config: Fields, named: dict[str, str]) -> ChatTemplate | None:
+def _read_template(path: Path, config: Fields) -> tuple[str, str] | None:
+    """Its source, and the file that holds it."""
     if path.exists():
         try:
-            return ChatTemplate(read_file(path).decode("utf-8-sig"), str(path), named)
+            return read_file(path).decode("utf-8-sig"), str(path)
         except UnicodeDecodeError:
             raise UserError(f"{path} is not UTF-8") from None
     if "chat_template" not in config:
         return None
     if not isinstance(config.values["chat_template"], list):
-        return ChatTemplate(config.string("chat_template"), config.file, named)
+        return config.string("chat_template"), config.file
     for entry in config.sections("chat_template"):
         if entry.string("name") == "default":
-            return ChatTemplate(entry.string("template"), config.file, named)
+            return entry.string("template"), config.file
     raise config.error("chat_template", "lists no template named default")
 
 

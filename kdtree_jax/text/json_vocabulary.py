@@ -54,6 +54,9 @@ class JsonVocabulary:
         leading = takewhile(bool, sample.special_tokens_mask)
         self.leading_ids = tuple(sample.ids[: len(list(leading))])
 
+    def spell_unnamed(self, token_id: int) -> bytes:
+        return b""  # as in the library; Qwen3's head is padded past its vocabulary
+
     def encode(self, text: str, *, opening: bool = True) -> list[int]:
         library = self._opening if opening else self._later
         return library.encode(text, add_special_tokens=False).ids

@@ -30,7 +30,8 @@ SPLIT_PATTERN = "|".join(
 
 # The pattern's backtracking overflows on long runs. These are the places where Moonshot's
 # encoder cuts, so that long inputs get the same ids too.
-_MAX_PIECE, _MAX_RUN = 400_000, 25_000
+_MAX_PIECE = 400_000
+_MAX_RUN = 25_000
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_MAX_RUN + 1},}}|(?<!\S)\S{{{_MAX_RUN + 1},}}")
 
 
@@ -68,13 +69,17 @@ class Vocabulary:
         lines = (b"%s %d\n" % (base64.b64encode(t), rank) for rank, t in enumerate(self.tokens))
         path.write_bytes(b"".join(lines))
 
+    def spell_unnamed(self, token_id: int) -> bytes:
+        return f"<|reserved_token_{token_id}|>".encode()  # as Moonshot's tokenizer does
+
     def encode(self, text: str, *, opening: bool = True) -> list[int]:
         return [i for piece in _bounded_pieces(text) for i in self._encoding.encode_ordinary(piece)]
 
 
 def _bounded_pieces(text: str) -> Iterator[str]:
     for offset in range(0, len(text), _MAX_PIECE):
-        piece, start = text[offset : offset + _MAX_PIECE], 0
+        piece = text[offset : offset + _MAX_PIECE]
+        start = 0
         for run in _LONG_RUN.finditer(piece):
             for cut in range(run.start() + _MAX_RUN, run.end(), _MAX_RUN):
                 yield piece[start:cut]

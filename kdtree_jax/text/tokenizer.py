@@ -4,11 +4,16 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from kdtree_jax.errors import UserError, require_int
-from kdtree_jax.text.chat import ChatTemplate, Message, text_messages
+from kdtree_jax.errors import UserError, require_bool, require_int
+from kdtree_jax.text.chat import ChatRenderer, template_switches
+from kdtree_jax.text.disguise import Disguise
+from kdtree_jax.text.messages import Message, require_unicode, text_messages
+from kdtree_jax.text.template import ChatTemplate
+from kdtree_jax.text.tools.declarations import Tool, check_tools
+from kdtree_jax.text.tools.formats import FORMATS, CallFormat, formats_for
 
-THINK, END_THINK = "<think>", "</think>"
-_PRIVATE_USE = range(0xF0000, 0x110000)
+THINK = "<think>"
+END_THINK = "</think>"
 
 
 class TextVocabulary(Protocol):
@@ -24,6 +29,9 @@ class TextVocabulary(Protocol):
     @property
     def strips_first_space(self) -> bool:
         """Whether encoding puts a space before the text, which decoding must drop."""
+
+    def spell_unnamed(self, token_id: int) -> bytes:
+        """An id that the model has, but neither the vocabulary nor the controls do."""
 
     def encode(self, text: str, *, opening: bool = True) -> list[int]:
         """`opening` is false for a piece that follows a control token."""
@@ -49,20 +57,46 @@ class Tokenizer:
         self.eos_token_id = eos_token_id
         self.vocab_size = max([len(vocabulary.tokens) - 1, *self.special_ids.values()]) + 1
         self.longest_token = max(map(len, vocabulary.tokens))  # in bytes
-        self._vocabulary, self._controls, self._chat_template = vocabulary, controls, chat_template
+        self._vocabulary = vocabulary
+        self._controls = controls
         self._special_names = {token_id: name for name, token_id in self.special_ids.items()}
         longest_first = sorted(controls, key=len, reverse=True)
         self._any_control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._chat = None
+        if chat_template is not None:
+            self._chat = ChatRenderer(chat_template, self._any_control, formats_for(controls))
 
     @property
     def has_chat_template(self) -> bool:
-        return self._chat_template is not None
+        return self._chat is not None
+
+    @property
+    def call_format(self) -> CallFormat | None:
+        """How this model writes tool calls, if we can read them."""
+        return None if self._chat is None else self._chat.call_format
+
+    def require_call_format(self) -> CallFormat:
+        if self.call_format is None:
+            families = ", ".join(form.family for form in FORMATS)
+            raise UserError(
+                f"this model cannot take tools: its calls are in none of the formats of {families}"
+            )
+        return self.call_format
+
+    def is_control(self, token_id: int) -> bool:
+        return token_id in self._special_names
+
+    def find_control(self, text: str) -> re.Match[str] | None:
+        """The first control string in a text."""
+        return self._any_control.search(text)
 
     def encode(self, text: str, *, allow_special: bool = False) -> list[int]:
         """The ids start with a BOS if the tokenizer's own file asks for one. Kimi's does not."""
         if not isinstance(text, str):
             raise UserError(f"only a string can be encoded, got {type(text).__name__}")
-        ids = self._encode_controls(text, {}) if allow_special else self._encode_text(text)
+        require_unicode(text, "the text")
+        allow_special = require_bool("allow_special", allow_special)
+        ids = self._encode_controls(text) if allow_special else self._vocabulary.encode(text)
         leading = list(self._vocabulary.leading_ids)
         return ids if ids[: len(leading)] == leading else leading + ids
 
@@ -74,7 +108,8 @@ class Tokenizer:
     def token_bytes(self, token_id: Any, *, first: bool = False) -> bytes:
         token_id = token_id.item() if hasattr(token_id, "item") else token_id
         if require_int("a token id", token_id, 0) >= len(self._vocabulary.tokens):
-            return self._special_names.get(token_id, f"<|reserved_token_{token_id}|>").encode()
+            name = self._special_names.get(token_id)
+            return self._vocabulary.spell_unnamed(token_id) if name is None else name.encode()
         token = self._vocabulary.tokens[token_id]
         return token.removeprefix(b" ") if first and self._vocabulary.strips_first_space else token
 
@@ -89,57 +124,36 @@ class Tokenizer:
         *,
         thinking: bool = True,
         add_generation_prompt: bool = True,
+        tools: Sequence[Tool] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """A conversation's ids. Only the template's own control strings become control tokens."""
-        if self._chat_template is None:
+        """A conversation's ids. Only the template's own control strings become control tokens.
+
+        Args:
+            messages: the conversation, as OpenAI's clients write it.
+            tools: the functions that the model may call, in OpenAI's form.
+            chat_template_kwargs: variables for the template, such as Kimi's `preserve_thinking`.
+        """
+        if self._chat is None:
             raise UserError("this model has no chat template; use generate")
-        messages = text_messages(messages)
-        # While the template runs, the messages' copies of the characters that open a control
-        # string are swapped for unused ones, so no control string can start inside a message.
-        used = set("".join(_strings(messages)))
-        spare = (code for code in _PRIVATE_USE if chr(code) not in used)
-        disguise = dict(zip({ord(name[0]) for name in self.special_ids}, spare, strict=False))
-        prompt = self._chat_template.render(
-            _translate(messages, disguise),
-            thinking=thinking,  # Kimi's switch
-            enable_thinking=thinking,  # Qwen3's
-            add_generation_prompt=add_generation_prompt,
-        )
-        ids = self._encode_controls(prompt, {new: old for old, new in disguise.items()})
-        if not thinking and self.ends_in_open_thought(ids):
+        switches = template_switches(thinking, chat_template_kwargs)
+        opens_a_turn = require_bool("add_generation_prompt", add_generation_prompt)
+        switches["add_generation_prompt"] = opens_a_turn
+        prompt = self._chat.render(text_messages(messages), check_tools(tools), switches)
+        ids = self._encode_controls(prompt, self._chat.disguise)
+        if not switches["thinking"] and self.ends_in_open_thought(ids):
             raise UserError("this model's chat template cannot turn thinking off; leave it on")
         return ids
 
-    def _encode_controls(self, text: str, restore: Mapping[int, int]) -> list[int]:
-        token_ids, pieces = [], self._any_control.split(text)
+    def _encode_controls(self, text: str, disguise: Disguise | None = None) -> list[int]:
+        token_ids = []
+        pieces = self._any_control.split(text)
         controls = [self._controls[name] for name in pieces[1::2]]
         neighbours = zip([None, *controls], pieces[::2], [*controls, None], strict=True)
         for before, piece, after in neighbours:
             piece = piece.lstrip() if before and before.rstrip else piece
             piece = piece.rstrip() if after and after.lstrip else piece
-            token_ids += self._encode_text(piece.translate(restore), opening=before is None)
+            piece = disguise.reveal(piece) if disguise else piece
+            token_ids += self._vocabulary.encode(piece, opening=before is None)
             token_ids += [after.token_id] if after else []
         return token_ids
-
-    def _encode_text(self, text: str, *, opening: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UserError(f"the text is not valid Unicode at character {error.start}") from None
-        return self._vocabulary.encode(text, opening=opening)
-
-
-def _strings(value: Any) -> list[str]:
-    if isinstance(value, Mapping):
-        value = [*value, *value.values()]
-    if isinstance(value, list | tuple):
-        return [string for item in value for string in _strings(item)]
-    return [value] if isinstance(value, str) else []
-
-
-def _translate(value: Any, table: Mapping[int, int]) -> Any:
-    if isinstance(value, Mapping):
-        return {_translate(key, table): _translate(item, table) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_translate(item, table) for item in value]
-    return value.translate(table) if isinstance(value, str) else value

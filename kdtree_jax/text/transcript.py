@@ -1,70 +1,169 @@
-"""Turns tokens into text one at a time, so that the text can be streamed and stopped."""
+"""Sorts an output's tokens into reasoning, text and tool calls, so that they can be streamed."""
 
-import codecs
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from kdtree_jax.text.detokenizer import Detokenizer
+from kdtree_jax.text.stop_strings import StopFilter
 from kdtree_jax.text.tokenizer import END_THINK, THINK, Tokenizer
+from kdtree_jax.text.tools.calls import ToolCall
+from kdtree_jax.text.tools.declarations import Tool, function_names
+from kdtree_jax.text.tools.formats import Marker
+from kdtree_jax.text.tools.parser import CallParser
+
+
+class Piece(NamedTuple):
+    """What became final in an output. `any(piece)` says whether there is anything."""
+
+    reasoning: str = ""
+    text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 class Transcript:
-    """An output's reasoning and answer. Stop strings apply to the answer alone."""
+    """One output. The result does not depend on how its tokens are cut into chunks.
+
+    Args:
+        stops: strings that end the output. They apply to the answer's text alone.
+        prompt_ids: the tokens before the output.
+        chat: whether a chat template made the prompt. Only a chat has reasoning.
+        tools: those that the prompt declares. Calls are looked for only if there are some.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str], chat_prompt: Sequence[int] | None = None
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str] = (),
+        prompt_ids: Sequence[int] = (),
+        *,
+        chat: bool = False,
+        tools: Sequence[Tool] = (),
     ) -> None:
-        """Only a chat has reasoning. Kimi's template opens the thought; Qwen3 opens its own."""
-        thinking = chat_prompt is not None and tokenizer.ends_in_open_thought(chat_prompt)
-        self._opener = None if chat_prompt is None else tokenizer.special_ids.get(THINK)
-        self.text = ""
-        self.reasoning = "" if thinking else None
-        self.stopped = False
-        self._tokenizer, self._stops, self._thinking = tokenizer, stops, thinking
-        self._started = self._closed = False
-        # A character's bytes may be spread over several tokens.
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self.reasoning_tokens = 0  # with the think tokens that the model wrote
+        self._detokenizer = Detokenizer(tokenizer, prompt_ids)
+        self._stop_filter = StopFilter(stops)
+        self._has_stops = bool(stops)
+        self._reasoning = _Stream[str]()
+        self._text = _Stream[str]()
+        self._calls = _Stream[ToolCall]()
 
-    def add(self, token_id: int) -> None:
-        first, self._started = not self._started, True
-        if first and not self._thinking and token_id == self._opener:
-            self._thinking, self.reasoning = True, ""
-        elif self._thinking and token_id == self._tokenizer.special_ids.get(END_THINK):
-            self._append(self._decoder.decode(b"", final=True))
-            self._thinking = False
-        else:
-            self._append(self._decoder.decode(self._tokenizer.token_bytes(token_id, first=first)))
+        # Kimi's template opens the thought, and Qwen3 opens its own with its first token.
+        self._thinking = chat and tokenizer.ends_in_open_thought(prompt_ids)
+        self._has_reasoning = self._thinking
+        self._opener = tokenizer.special_ids.get(THINK) if chat and not self._thinking else None
+        self._closer = tokenizer.special_ids.get(END_THINK)
+        self._after_thought = chat and list(prompt_ids[-1:]) == [self._closer]
+
+        self._parser: CallParser | None = None
+        self._markers: dict[int, Marker] = {}
+        if tools:
+            form = tokenizer.require_call_format()
+            self._parser = CallParser(form, function_names(tools), self._calls.items.extend)
+            self._markers = {tokenizer.special_ids[each.name]: each for each in form.markers}
+        self._steering_ids = {self._opener, self._closer, *self._markers}
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string was found."""
+        return self._stop_filter.stopped
+
+    @property
+    def text(self) -> str:
+        """The answer so far. After `close`, all of it."""
+        return "".join(self._text.items)
+
+    @property
+    def reasoning(self) -> str | None:
+        return "".join(self._reasoning.items) if self._has_reasoning else None
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return list(self._calls.items)
 
     def extend(self, token_ids: Sequence[int]) -> int:
         """Adds tokens up to the one that completes a stop string, and returns how many."""
-        ends_thought = self._thinking and self._tokenizer.special_ids.get(END_THINK) in token_ids
-        if self._started and not ends_thought and (self._thinking or not self._stops):
-            self._append(
-                self._decoder.decode(b"".join(map(self._tokenizer.token_bytes, token_ids)))
-            )
+        can_stop = self._has_stops and not self._thinking
+        if not can_stop and self._steering_ids.isdisjoint(token_ids):
+            self._add_ordinary(token_ids)
             return len(token_ids)
         for count, token_id in enumerate(token_ids):
             if self.stopped:
                 return count
-            self.add(token_id)
+            self._add(token_id)
         return len(token_ids)
 
     def close(self) -> None:
-        if not self.stopped:
-            self._append(self._decoder.decode(b"", final=True))
-        self._closed = True
+        """Ends the output, which makes final whatever was held back."""
+        self._write(self._detokenizer.flush())
+        if self._parser is not None:
+            self._write_answer(self._parser.close())
+        self._text.items.append(self._stop_filter.flush())
 
-    def settled_length(self) -> int:
-        """How much of `text` no later token can turn into the start of a stop string."""
-        if self._closed:
-            return len(self.text)
-        starts = (stop[:size] for stop in self._stops for size in range(1, len(stop)))
-        return len(self.text) - max(map(len, filter(self.text.endswith, starts)), default=0)
+    def take(self) -> Piece:
+        """What has become final since the last call. No part of a stop string ever is."""
+        reasoning = "".join(self._reasoning.take())
+        return Piece(reasoning, "".join(self._text.take()), tuple(self._calls.take()))
 
-    def _append(self, piece: str) -> None:
+    def finish_reason(self, engine_reason: str) -> str:
+        """The reason to report, after `close`. A turn that was cut short stays "length"."""
+        reason = "stop" if self.stopped else engine_reason
+        return "tool_calls" if reason == "stop" and self._calls.items else reason
+
+    def _add(self, token_id: int) -> None:
+        if token_id == self._opener:
+            self._thinking = self._has_reasoning = True
+            self.reasoning_tokens += 1
+        elif token_id == self._closer and self._thinking:
+            self._end_thought()
+            self.reasoning_tokens += 1
+        elif token_id in self._markers:
+            self._add_marker(self._markers[token_id])
+        elif token_id != self._closer or self._parser is None:
+            # With tools, a call may have ended the thought before its closing token came.
+            self._add_ordinary([token_id])
+        self._opener = None
+
+    def _add_ordinary(self, token_ids: Sequence[int]) -> None:
+        if token_ids:
+            self._opener = None
         if self._thinking:
-            self.reasoning = f"{self.reasoning}{piece}"
+            self.reasoning_tokens += len(token_ids)
+        self._write(self._detokenizer.decode(token_ids))
+
+    def _add_marker(self, marker: Marker) -> None:
+        assert self._parser is not None
+        if self._thinking:
+            self._end_thought()
+        self._write(self._detokenizer.flush())
+        self._write_answer(self._parser.marker(marker))
+        self._text.items.append(self._stop_filter.flush())  # text is streamed before its call
+
+    def _end_thought(self) -> None:
+        self._write(self._detokenizer.flush())
+        self._thinking = False
+        self._after_thought = True
+
+    def _write(self, piece: str) -> None:
+        if self._thinking:
+            self._reasoning.items.append(piece)
             return
-        searched = len(self.text)
-        self.text += piece
-        found = (self.text.find(stop, max(searched - len(stop) + 1, 0)) for stop in self._stops)
-        if matches := [index for index in found if index >= 0]:
-            self.text, self.stopped = self.text[: min(matches)], True
+        if self._after_thought:  # the blank line there is framing
+            piece = piece.lstrip("\n")
+            self._after_thought = not piece
+        self._write_answer(piece if self._parser is None else self._parser.text(piece))
+
+    def _write_answer(self, piece: str) -> None:
+        self._text.items.append(self._stop_filter.feed(piece))
+
+
+class _Stream[T]:
+    """A growing list, and how much of it a reader has taken."""
+
+    def __init__(self) -> None:
+        self.items: list[T] = []
+        self._taken = 0
+
+    def take(self) -> list[T]:
+        new = self.items[self._taken :]
+        self._taken = len(self.items)
+        return new

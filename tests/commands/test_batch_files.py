@@ -25,9 +25,13 @@ STORED_RESULT = (
 )
 
 
+def astuple(entry):
+    return entry.id, entry.kind, entry.prompt, entry.params
+
+
 def read(path, text, encoding="utf-8"):
     path.write_bytes(text.encode(encoding))
-    return [entry[1:] for entry in prompts_file.read(path, SamplingParams())]
+    return [astuple(entry) for entry in prompts_file.read(path, SamplingParams())]
 
 
 @pytest.fixture

@@ -123,7 +123,7 @@ def test_bad_requests_are_refused(llm, prompts, params, message):
         {"temperature": "1"},
         {"top_p": 1.01},
         {"top_p": 0},
-        {"top_k": -1},
+        {"top_k": -2},
         {"top_k": 0.5},
         {"min_p": 2},
         {"seed": -1},

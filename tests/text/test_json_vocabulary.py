@@ -115,7 +115,7 @@ def test_any_stream_joins_to_the_one_shot_decode(both):
     for ids in (rng.choices(range(ours.vocab_size + 2), k=4) for _ in range(2000)):
         transcript = Transcript(ours, ())
         for token_id in ids:
-            transcript.add(token_id)
+            transcript.extend([token_id])
         transcript.close()
         assert transcript.text == ours.decode(ids)
 

@@ -9,15 +9,24 @@ from kdtree_jax.text.transcript import Transcript
 
 
 def stream(tokenizer, token_ids, stops=(), chat_prompt=None):
-    """The transcript, and the text that was settled after each token."""
-    transcript, settled = Transcript(tokenizer, stops, chat_prompt), []
+    """The transcript, and all the text that had been streamed after each token."""
+
+    def start():
+        return Transcript(tokenizer, stops, chat_prompt or (), chat=chat_prompt is not None)
+
+    token_ids = list(token_ids)
+    transcript = start()
+    settled = []
+    streamed = ""
     for token_id in token_ids:
-        transcript.add(token_id)
+        transcript.extend([token_id])
         if transcript.stopped:
             break
-        settled.append(transcript.text[: transcript.settled_length()])
+        streamed += transcript.take().text
+        settled.append(streamed)
     transcript.close()
-    in_threes, token_ids = Transcript(tokenizer, stops, chat_prompt), list(token_ids)
+    assert streamed + transcript.take().text == transcript.text
+    in_threes = start()
     taken = sum(in_threes.extend(token_ids[i : i + 3]) for i in range(0, len(token_ids), 3))
     in_threes.close()
     assert (in_threes.text, in_threes.reasoning) == (transcript.text, transcript.reasoning)

@@ -1,0 +1,160 @@
+"""One record of a batch file: its prompt, its settings, and the fields that pass through."""
+
+import argparse
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from kdtree_jax.cli.prompts import make_chat_request, make_request, make_turn
+from kdtree_jax.config import EngineConfig
+from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.engine.request import Request
+from kdtree_jax.errors import UserError, quote, require_choice, require_shallow
+
+SETTINGS = [field.name for field in fields(SamplingParams)]
+PROMPT_TYPES = {"prompt": str, "messages": list, "prompt_ids": list}
+_CHAT_OPTIONS = "tools", "chat_template_kwargs"
+_SYNONYMS = {"prompt_token_ids": "prompt_ids", "max_completion_tokens": "max_tokens"}
+# Other engines' settings, with the value at which each does nothing. Any other value is refused,
+# since passing it through would look like obeying it.
+_NEUTRAL = {
+    "n": 1,
+    "best_of": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "repetition_penalty": 1,
+    "logit_bias": {},
+    "min_tokens": 0,
+    "top_logprobs": 0,
+    "prompt_logprobs": False,
+    "response_format": {"type": "text"},
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "echo": False,
+    "stream": False,
+}
+KEYS = [*PROMPT_TYPES, "id", *SETTINGS, *_CHAT_OPTIONS, *_SYNONYMS, *_NEUTRAL]
+# Names that are spelled unlike ours, but surely mean to set something.
+_MEANT = {
+    **dict.fromkeys(["max_new_tokens", "max_output_tokens", "max_length"], "max_tokens"),
+    **dict.fromkeys(["stop_sequences", "stop_strings", "stop_words"], "stop"),
+    **dict.fromkeys(["temp", "do_sample"], "temperature"),
+    **dict.fromkeys(["system", "system_prompt"], "a system turn in messages"),
+    **dict.fromkeys(["enable_thinking", "reasoning_effort"], "chat_template_kwargs"),
+    **dict.fromkeys(["sampling_params", "generation_config"], "its settings at the top level"),
+}
+_OPENAI_URLS = "/v1/chat/completions", "/v1/completions"
+_OPENAI_LABELS = "model", "user", "metadata", "store"  # fields of a body that set nothing
+
+
+@dataclass(frozen=True)
+class Entry:
+    where: str
+    id: Any
+    kind: str  # a key of PROMPT_TYPES, or "raw" for a text that takes no chat template
+    prompt: Any
+    params: SamplingParams
+    chat_options: dict[str, Any]
+    extra: dict[str, Any]
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """What its result repeats."""
+        return {"id": self.id, **({"extra": self.extra} if self.extra else {})}
+
+    def request(self, args: argparse.Namespace, config: EngineConfig) -> Request:
+        with _blaming(self.where):
+            if self.kind == "raw":
+                return config.inputs.request(self.prompt, self.params, allow_special=True)
+            if self.kind != "messages" and not self.chat_options:
+                return make_request(args, config, self.prompt, self.params)
+            messages = self.prompt if self.kind == "messages" else [make_turn(self.prompt)]
+            return make_chat_request(args, config, messages, self.params, **self.chat_options)
+
+
+def make_entry(where: str, record: Any, defaults: SamplingParams) -> Entry:
+    """An entry's own settings replace `defaults`."""
+    with _blaming(where):
+        if not isinstance(record, dict):
+            raise UserError('expected an object such as {"prompt": "..."}')
+        require_shallow("the entry", record)
+        openai = "body" in record and PROMPT_TYPES.keys().isdisjoint(record)
+        record = _from_openai(record) if openai else record
+        given = _known_fields(record)
+        extra = {key: value for key, value in record.items() if key not in KEYS}
+        kinds = [key for key in PROMPT_TYPES if key in given]
+        _refuse_near_misses(extra, [*SETTINGS, *_CHAT_OPTIONS, *([] if kinds else PROMPT_TYPES)])
+        if len(kinds) != 1:
+            found = f"; it has {quote(list(extra))}" if extra and not kinds else ""
+            raise UserError(f"give exactly one of {', '.join(PROMPT_TYPES)}{found}")
+        [kind] = kinds
+        if not isinstance(prompt := given[kind], PROMPT_TYPES[kind]) or not prompt:
+            raise UserError(
+                f"{kind} must be a non-empty {'string' if kind == 'prompt' else 'list'}"
+            )
+        kind = "raw" if openai and kind == "prompt" else kind
+        chat_options = {key: given[key] for key in _CHAT_OPTIONS if given.get(key)}
+        if chat_options and kind not in ("prompt", "messages"):
+            raise UserError(f"{next(iter(chat_options))} needs messages")
+        params = replace(defaults, **{key: _whole(given[key]) for key in SETTINGS if key in given})
+        return Entry(where, given.get("id"), kind, prompt, params, chat_options, extra)
+
+
+def _from_openai(record: dict[str, Any]) -> dict[str, Any]:
+    """Flattens a line of OpenAI's Batch API."""
+    if not isinstance(body := record["body"], dict):
+        raise UserError("body must be an object")
+    require_choice("url", record.get("url", _OPENAI_URLS[0]), _OPENAI_URLS)
+    for key, value in body.items():
+        if key not in (*KEYS, *_OPENAI_LABELS) and value is not None:
+            raise UserError(f"the body's {quote(key)} is not supported")
+    renamed = {"custom_id": "id"}
+    if isinstance(body.get("prompt"), list):
+        renamed["prompt"] = "prompt_ids"
+    outer = {key: value for key, value in record.items() if key not in ("body", "method", "url")}
+    return {renamed.get(key, key): value for key, value in (outer | body).items()}
+
+
+def _known_fields(record: dict[str, Any]) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for key, value in record.items():
+        if key not in KEYS or value is None:
+            continue
+        if key in _NEUTRAL and key not in (*SETTINGS, *_CHAT_OPTIONS) and value != _NEUTRAL[key]:
+            raise UserError(f"{key} is {quote(value)}, and only {_NEUTRAL[key]!r} is supported")
+        name = _SYNONYMS.get(key, key)
+        if given.setdefault(name, value) is not value and given[name] != value:
+            raise UserError(f"{name} is given under two names, with different values")
+    return given
+
+
+def _refuse_near_misses(keys: Iterable[str], names: list[str]) -> None:
+    meanings = {_letters(name): name for name in names}
+    exact = {_letters(name): meant for name, meant in _MEANT.items()}
+    for key in keys:
+        close = difflib.get_close_matches(_letters(key), meanings, n=1, cutoff=0.82)
+        if meant := exact.get(_letters(key)) or (close and meanings[close[0]]):
+            raise UserError(
+                f"unknown key {quote(key)}; use {meant}, or rename it to pass it to the result"
+            )
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _whole(value: Any) -> Any:
+    """Data frames write an integer column with gaps as 32.0. A larger float has lost digits."""
+    exact = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if exact else value
+
+
+@contextmanager
+def _blaming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None

@@ -1,0 +1,37 @@
+"""Finds stop strings in a text that arrives in pieces, in time linear in the text."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+
+class StopFilter:
+    """Lets text through once no stop string can start in it."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = sorted(stops)
+        self._held = ""  # the longest end of the text that a stop string starts with
+
+    def feed(self, piece: str) -> str:
+        """The text that is now final. It ends for good before the first stop string."""
+        if self.stopped:
+            return ""
+        if not self._stops:
+            return piece
+        window = self.flush() + piece
+        if matches := [window.index(stop) for stop in self._stops if stop in window]:
+            self.stopped = True
+            return window[: min(matches)]
+        final = next(i for i in range(len(window) + 1) if self._starts_a_stop(window[i:]))
+        self._held = window[final:]
+        return window[:final]
+
+    def flush(self) -> str:
+        """The text that was held back, when no more can follow it."""
+        held = self._held
+        self._held = ""
+        return held
+
+    def _starts_a_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)
