@@ -52,7 +52,9 @@ class Fields:
     """A JSON object. A null counts as absent, and a key without a default is required."""
 
     def __init__(self, values: Mapping[str, Any], file: str, prefix: str = "") -> None:
-        self.values, self.file, self._prefix = values, file, prefix
+        self.values = values
+        self.file = file
+        self._prefix = prefix
 
     @classmethod
     def read(cls, path: Path, *, optional: bool = False) -> "Fields":
@@ -70,7 +72,8 @@ class Fields:
         return UserError(f"{self.file}: {self._prefix}{key} {problem}")
 
     def integer(self, key: str, default: Any = _REQUIRED, *, low: int = 1) -> int:
-        return self._get(key, default, f"an integer of at least {low}", lambda v: _is_int(v, low))
+        value = self._get(key, default, f"an integer of at least {low}", lambda v: _is_int(v, low))
+        return int(value) if key in self else value
 
     def number(self, key: str, default: Any = _REQUIRED, *, zero_ok: bool = False) -> float:
         def valid(value: Any) -> bool:
@@ -92,7 +95,7 @@ class Fields:
             return all(_is_int(item, 0) for item in (value if type(value) is list else [value]))
 
         value = self._get(key, default, "a non-negative integer or a list of them", valid)
-        return (value,) if type(value) is int else tuple(value)
+        return tuple(map(int, value if isinstance(value, list | tuple) else [value]))
 
     def strings(self, key: str, default: Any = _REQUIRED) -> tuple[str, ...]:
         def valid(value: Any) -> bool:
@@ -114,7 +117,8 @@ class Fields:
     def only(self, key: str, supported: Any) -> None:
         """Refuses a setting that would change the maths in a way that is not implemented."""
         if key in self and self.values[key] != supported:
-            found, wanted = json.dumps(self.values[key]), json.dumps(supported)
+            found = json.dumps(self.values[key])
+            wanted = json.dumps(supported)
             raise self.error(key, f"is {found}, and only {wanted} is supported")
 
     def _get(self, key: str, default: Any, wanted: str, valid: Callable[[Any], bool]) -> Any:
@@ -128,4 +132,5 @@ class Fields:
 
 
 def _is_int(value: Any, low: int) -> bool:
-    return type(value) is int and value >= low
+    """A script that stretches the context by a factor writes 131072.0."""
+    return (type(value) is int or (type(value) is float and value.is_integer())) and value >= low

@@ -64,7 +64,6 @@ class DFlashConfig:
             attention=GQAConfig.from_config(
                 config,
                 head_dim=config.integer("head_dim"),
-                norm_eps=config.number("rms_norm_eps"),
                 qk_norm=True,
                 interleaved=not get(Fields.boolean, "is_neox_style", True),
             ),

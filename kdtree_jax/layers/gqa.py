@@ -31,7 +31,6 @@ class GQAConfig:
         config: Fields,
         *,
         head_dim: int,
-        norm_eps: float,
         qk_norm: bool,
         default_theta: float | None = None,
         interleaved: bool = False,
@@ -44,7 +43,7 @@ class GQAConfig:
         rope = Rope.from_config(
             config, head_dim, interleaved=interleaved, default_theta=default_theta
         )
-        return cls(heads, kv_heads, head_dim, norm_eps, rope, qk_norm)
+        return cls(heads, kv_heads, head_dim, config.number("rms_norm_eps"), rope, qk_norm)
 
     def kv_heads_per_shard(self, shards: int) -> int:
         """Whole heads where the split allows; else a copy for each query head that needs one."""

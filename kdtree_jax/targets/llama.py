@@ -18,7 +18,6 @@ from pallas_kernels.attention import grouped_attention
 
 # What transformers assumes where a config is silent. Early Llama configs rely on it.
 _DEFAULT_ROPE_THETA = 10_000
-_DEFAULT_NORM_EPS = 1e-6
 _QWEN3_HEAD_DIM = 128
 
 
@@ -51,7 +50,6 @@ class LlamaConfig:
                 head_dim=config.integer("head_dim", _QWEN3_HEAD_DIM if qwen3 else hidden // heads),
                 qk_norm=qwen3,
                 default_theta=_DEFAULT_ROPE_THETA,
-                norm_eps=config.number("rms_norm_eps", _DEFAULT_NORM_EPS),
             ),
             tied_embeddings=config.boolean("tie_word_embeddings", False),
         )

@@ -82,6 +82,18 @@ def test_a_hand_edited_config_reads_the_same(encoding, read, tmp_path):
     assert Blueprint.read(ModelOptions(model=tmp_path)).target.config == clean
 
 
+def test_whole_numbers_may_have_a_point(read):
+    def with_points(config):
+        return json.loads(json.dumps(config), parse_int=float)
+
+    clean = read(toy.TARGET, toy.DRAFTER)
+    pointed = read(with_points(toy.TARGET), with_points(toy.DRAFTER))
+    assert repr(pointed.target.config) == repr(clean.target.config)
+    assert repr(pointed.drafter.config) == repr(clean.drafter.config)
+    with pytest.raises(UserError, match="hidden_size must be an integer"):
+        read(toy.TARGET | {"hidden_size": 64.5})
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
