@@ -60,7 +60,9 @@ class InputProcessor:
             prompt = _unwrap(prompt, label)
         if isinstance(prompt, str):
             prompt = self._encode(prompt, label, allow_special)
-        return Request(self._prompt_ids(prompt, label), params)
+        ids = self._prompt_ids(prompt, label)
+        self.blueprint.check_context(min(len(ids) + params.max_tokens, self.max_model_len))
+        return Request(ids, params)
 
     def chat_request(
         self,

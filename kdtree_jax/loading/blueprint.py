@@ -105,7 +105,7 @@ class Blueprint:
         limit = None if self.drafter is None else self.drafter.config.max_positions
         if limit is not None and tokens > limit:
             warnings.warn(
-                f"a context passes the drafter's max_position_embeddings of {limit:,} tokens; "
+                f"a request may pass the drafter's max_position_embeddings of {limit:,} tokens; "
                 "the output stays exact, but fewer drafts may be accepted from there on",
                 stacklevel=1,
             )

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from kdtree_jax import load
+from kdtree_jax import SamplingParams, load
+from kdtree_jax.inputs import InputProcessor
 from kdtree_jax.loading.blueprint import Blueprint, ModelOptions
 from tests.support import probes, toy
 
@@ -82,11 +83,16 @@ def test_a_mask_embedding_is_named(read, tmp_path):
 
 
 def test_a_context_past_the_drafters_limit_is_named(read):
-    read({}, {}).check_context(10**6)
-    blueprint = read({"max_position_embeddings": 100}, {})
-    blueprint.check_context(100)
+    def request(blueprint, max_tokens, max_model_len=toy.CONTEXT):
+        inputs = InputProcessor(blueprint, max_model_len)
+        inputs.request(toy.prompt(90), SamplingParams(max_tokens=max_tokens))
+
+    request(read({}, {}), 300)
+    limited = read({"max_position_embeddings": 100}, {})
+    request(limited, 10)
+    request(limited, 300, max_model_len=100)
     with pytest.warns(UserWarning, match="max_position_embeddings of 100 tokens"):
-        blueprint.check_context(101)
+        request(limited, 11)
 
 
 def test_honoured_keys_give_the_drafts_of_equivalent_weights(weights, toy_target, tmp_path):
