@@ -46,6 +46,7 @@ _MEANT = {
     **dict.fromkeys(["enable_thinking", "reasoning_effort"], "chat_template_kwargs"),
     **dict.fromkeys(["sampling_params", "generation_config"], "its settings at the top level"),
 }
+_ORDINARY_WORDS = {"speed", "top"}  # a letter away from a setting, but fields in their own right
 _OPENAI_URLS = "/v1/chat/completions", "/v1/completions"
 _OPENAI_LABELS = "model", "user", "metadata", "store"  # fields of a body that set nothing
 
@@ -135,6 +136,8 @@ def _refuse_near_misses(keys: Iterable[str], names: list[str]) -> None:
     meanings = {_letters(name): name for name in names}
     exact = {_letters(name): meant for name, meant in _MEANT.items()}
     for key in keys:
+        if key.lower() in _ORDINARY_WORDS:
+            continue
         close = difflib.get_close_matches(_letters(key), meanings, n=1, cutoff=0.82)
         if meant := exact.get(_letters(key)) or (close and meanings[close[0]]):
             raise UserError(

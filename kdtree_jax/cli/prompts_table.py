@@ -15,6 +15,8 @@ from kdtree_jax.fields import parse_json
 
 DELIMITER_OF_SUFFIX = {".csv": ",", ".tsv": "\t"}
 _DELIMITERS = ",;\t|"  # spreadsheets use semicolons where the comma is the decimal mark
+_NO_DELIMITER = "\0"  # which no text holds, so each row is one cell
+_EXCEL_HINT = re.compile(r"sep=(.)\n")
 _HEADER_WITHIN = 20  # rows
 _TEXT_COLUMNS = "prompt", "id"
 _INTEGER_COLUMNS = "max_tokens", "top_k", "seed"
@@ -30,9 +32,13 @@ class _Row(NamedTuple):
 def read_table(path: Path, text: str) -> dict[str, Any]:
     """Each row's record, under the words that locate it."""
     usual = DELIMITER_OF_SUFFIX[path.suffix.lower()]
+    if hint := _EXCEL_HINT.match(text):
+        usual = hint[1]
+        text = text[hint.end() - 1 :]
     for delimiter in dict.fromkeys(usual + _DELIMITERS):
         if header := _find_header(text, delimiter):
-            return _records(path, text, delimiter, header)
+            one_column = delimiter not in text.split("\n", header.line)[header.line - 1]
+            return _records(path, text, _NO_DELIMITER if one_column else delimiter, header)
     return _single_column(path, text, usual)
 
 
@@ -40,7 +46,8 @@ def starts_with_a_header(text: str) -> bool:
     """Whether the first line names several columns, of which one holds prompts."""
     first_line = text.lstrip().partition("\n")[0]
     headers = (_find_header(first_line, delimiter) for delimiter in _DELIMITERS)
-    return any(header and len(header.cells) > 1 for header in headers)
+    # A sentence such as "Prompt, then answer" has a space after its comma.
+    return any(each and len(each.cells) > 1 and each.cells[1][:1] != " " for each in headers)
 
 
 def _rows(text: str, delimiter: str, **options: Any) -> Iterator[_Row]:
@@ -79,8 +86,10 @@ def _records(path: Path, text: str, delimiter: str, header: _Row) -> dict[str, A
     records = {}
     for line, cells in rows:
         where = f"{path}, line {line}"
-        is_title = line < header.line and len(cells) == 1 < len(names)
-        if line == header.line or is_title or (cells == header.cells and len(names) > 1):
+        if line == header.line or (cells == header.cells and len(names) > 1):  # of a joined file
+            continue
+        if line < header.line and len(cells) == 1 < len(names):
+            warnings.warn(f"{where} is above the header, so it is no prompt", stacklevel=2)
             continue
         if line < header.line:
             raise UserError(f"{where} is above the header, which is on line {header.line}")
@@ -92,12 +101,14 @@ def _records(path: Path, text: str, delimiter: str, header: _Row) -> dict[str, A
         cells += [""] * (len(names) - len(cells))
         pairs = zip(names, cells, strict=True)
         records[where] = {name: _value(name, cell, where) for name, cell in pairs}
+        if all(records[where].get(name) is None for name in PROMPT_TYPES):
+            raise UserError(f"{where} has no prompt: its cell is empty")
     return records
 
 
 def _column_name(cell: str, number: int) -> str:
-    name = cell.strip()
-    return name.lower() if name.lower() in KEYS else name or f"column {number}"
+    as_key = "_".join(cell.lower().split())
+    return as_key if as_key in KEYS else cell.strip() or f"column {number}"
 
 
 def _value(name: str, cell: str, where: str) -> Any:
@@ -127,14 +138,17 @@ def _single_column(path: Path, text: str, usual: str) -> dict[str, Any]:
                 f"{path}, line {wide[0].line} has several columns, {quote(wide[0].cells)}, and "
                 "none is named prompt; name one, or use a .txt file for one prompt a line"
             )
+    # A last comma is the prompt's own, unless a spreadsheet gave every row an empty cell.
+    padded = all(line.endswith(usual) for line in text.split("\n") if line.strip())
+    delimiter = usual if padded else _NO_DELIMITER
     try:
-        rows = list(_rows(text, usual, strict=True))
+        rows = list(_rows(text, delimiter, strict=True))
     except csv.Error:  # no spreadsheet wrote this, so its quotes are the prompts' own
-        rows = list(_rows(text, usual, quoting=csv.QUOTE_NONE))
+        rows = list(_rows(text, delimiter, quoting=csv.QUOTE_NONE))
     if rows:
         warnings.warn(
             f"{path} has no column named prompt, so its first row, {quote(rows[0].cells[0])}, "
             "is a prompt too",
             stacklevel=2,
         )
-    return {f"{path}, line {line}": {"prompt": usual.join(cells)} for line, cells in rows}
+    return {f"{path}, line {line}": {"prompt": delimiter.join(cells)} for line, cells in rows}

@@ -122,7 +122,10 @@ class ChatRenderer:
 
         def tag_call(call: Message) -> Message:
             name = tag("call of", call["function"]["name"])
-            return {**call, "id": name, "function": {**call["function"], "name": name}}
+            # Kimi's template prints the name only as part of the id.
+            call_id = self.call_format and self.call_format.call_id(name, 0)
+            function = {**call["function"], "name": name}
+            return {**call, "id": call_id or call.get("id"), "function": function}
 
         outline = [dict(message) for message in messages]
         for message in outline:

@@ -52,6 +52,7 @@ class Transcript:
         self._has_reasoning = self._thinking
         self._opener = tokenizer.special_ids.get(THINK) if chat and not self._thinking else None
         self._closer = tokenizer.special_ids.get(END_THINK)
+        self._closer_is_late = False  # whether a call ended the thought before its closing token
         self._after_thought = chat and list(prompt_ids[-1:]) == [self._closer]
 
         self._parser: CallParser | None = None
@@ -118,8 +119,9 @@ class Transcript:
             self.reasoning_tokens += 1
         elif token_id in self._markers:
             self._add_marker(self._markers[token_id])
-        elif token_id != self._closer or self._parser is None:
-            # With tools, a call may have ended the thought before its closing token came.
+        elif token_id == self._closer and self._closer_is_late:
+            self._closer_is_late = False
+        else:
             self._add_ordinary([token_id])
         self._opener = None
 
@@ -134,6 +136,7 @@ class Transcript:
         assert self._parser is not None
         if self._thinking:
             self._end_thought()
+            self._closer_is_late = True
         self._write(self._detokenizer.flush())
         self._write_answer(self._parser.marker(marker))
         self._text.items.append(self._stop_filter.flush())  # text is streamed before its call

@@ -138,3 +138,16 @@ def test_an_existing_file_is_never_damaged(
     result = batch('{"prompt_ids": [1, 2, 3]}', *flags)
     assert result[0] == status and message in result[2]
     assert (tmp_path / "out.jsonl").read_text() == existing
+
+
+def test_results_are_valid_json_and_resume_notices_a_changed_label(batch, tmp_path):
+    entry = '{"id": NaN, "prompt_ids": [1, 2, 3], "answer": [Infinity, "é"]}'
+    assert batch(entry)[0] == 0
+    written = (tmp_path / "out.jsonl").read_text()
+    result = json.loads(written, parse_constant=pytest.fail)
+    assert (result["id"], result["extra"]) == (None, {"answer": [None, "é"]})
+    assert batch(entry, "--resume")[0] == 0
+    for old, new, message in ("NaN", "7", "the id None, but"), ("é", "e", "has the extra"):
+        status, _, err = batch(entry.replace(old, new), "--resume")
+        assert status == 2 and message in err
+    assert (tmp_path / "out.jsonl").read_text() == written

@@ -164,3 +164,14 @@ def test_files_of_two_models_are_refused(tmp_path):
     (write(tmp_path, build("byte level")) / "tokenizer_config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match="but the vocabulary has '</s>' at that id"):
         load_tokenizer(tmp_path)
+
+
+def test_output_text_is_the_librarys_for_the_whole_less_the_prompt(both):
+    ours, library = both
+    ids = library.encode("the 你好 the<|turn|> the").ids
+    whole = library.decode(ids, skip_special_tokens=False)
+    for count in range(2, len(ids)):  # some of these prompts end in mid-character
+        transcript = Transcript(ours, (), ids[:count])
+        transcript.extend([*ids[count:], ours.vocab_size + 1])  # the head may be padded
+        transcript.close()
+        assert ours.decode(ids[:count]).rstrip("\ufffd") + transcript.text == whole

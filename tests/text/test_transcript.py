@@ -4,6 +4,7 @@ import pytest
 
 from kdtree_jax import load_tokenizer
 from kdtree_jax.text import Tokenizer
+from kdtree_jax.text.stop_strings import StopFilter
 from kdtree_jax.text.tiktoken_vocabulary import Vocabulary
 from kdtree_jax.text.transcript import Transcript
 
@@ -86,3 +87,28 @@ def test_reasoning_ends_at_the_first_closing_token_and_ignores_stops(toy_target)
 def test_where_a_thought_opens(chat_prompt, ids, expected, toy_target):
     transcript, _ = stream(load_tokenizer(toy_target), ids, chat_prompt=chat_prompt)
     assert (transcript.reasoning, transcript.text) == expected
+
+
+@pytest.mark.parametrize(
+    ("chat_prompt", "ids"), [([312], [98, 313, *b"\n\n 42\nx"]), ([312, 313], b"\n\n 42\nx")]
+)
+def test_the_blank_line_after_a_thought_is_framing(chat_prompt, ids, toy_target):
+    assert stream(load_tokenizer(toy_target), ids, ["\n"], chat_prompt)[0].text == " 42"
+
+
+def test_a_character_that_the_prompt_left_broken_is_not_the_outputs(toy_target):
+    transcript = Transcript(load_tokenizer(toy_target), (), list("a你".encode()[:-1]))
+    transcript.extend(b"b\xff")
+    assert transcript.text == "b\ufffd"
+
+
+def test_each_character_is_tried_as_a_stops_start_about_once(monkeypatch):
+    """Trying every prefix of a long stop string at every step took seconds."""
+    tries = []
+    starts_a_stop = StopFilter._starts_a_stop
+    monkeypatch.setattr(
+        StopFilter, "_starts_a_stop", lambda *given: tries.append(1) or starts_a_stop(*given)
+    )
+    stops = StopFilter(["a" * 4000 + "b"])
+    assert "".join(stops.feed("a") for _ in range(10_000)) == "a" * 6000
+    assert len(tries) <= 20_000

@@ -1,0 +1,144 @@
+"""Each format of a prompts file, as people and programs save it."""
+
+import json
+import warnings
+
+import pytest
+
+from kdtree_jax import SamplingParams
+from kdtree_jax.cli import prompts_file
+from kdtree_jax.errors import UserError
+
+TABLE = 'id,prompt,max_tokens,answer\n007,"Hé, ""you""",8,04\n2,"def f():\n  return",,\n'
+TWO = [{"id": 1, "prompt": "a"}, {"id": 2, "prompt": "b"}]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, text, encoding="utf-8"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return prompts_file.read(tmp_path / name, SamplingParams())
+
+    return read
+
+
+@pytest.mark.filterwarnings("ignore:.*above the header")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", TABLE),
+        ("a.CSV", TABLE.replace("\n", "\r\n") + ",,,\r\n"),
+        ("a.csv", TABLE.replace(",", ";").replace("Hé;", "Hé,")),
+        ("a.tsv", TABLE.replace(",", "\t").replace("Hé\t", "Hé,")),
+        ("a.csv", "sep=,\nMy prompts,,\n\n" + TABLE.replace(",8,", ",8.0,")),
+        ("a.csv", TABLE.replace("id,prompt,max_tokens", "ID,Prompt ,Max Tokens")),
+        ("a.csv", TABLE.replace(",", ", ").replace("Hé,  ", "Hé, ")),
+        ("a.csv", TABLE.replace("\n2,", "\n\ufeffid,prompt,max_tokens,answer\n2,")),
+    ],
+    ids=["clean", "windows", "semicolons", "tabs", "title", "header", "spaces", "joined"],
+)
+def test_a_table_reads_the_same_however_it_was_saved(name, text, encoding, read):
+    assert [(e.id, e.prompt, e.params.max_tokens, e.extra) for e in read(name, text, encoding)] == [
+        ("007", 'Hé, "you"', 8, {"answer": "04"}),
+        ("2", "def f():\n  return", 256, {"answer": ""}),
+    ]
+
+
+def test_cells_have_their_settings_types(read):
+    header = "prompt\tstop\ttemperature\tlogprobs\tseed\n"
+    first, second = read("a.tsv", f'{header}42\t["a", "\\n"]\t.5\tTRUE\t{2**63 + 1}\nb\t[END]')
+    settings = {"temperature": 0.5, "logprobs": True, "seed": 2**63 + 1}
+    assert (first.prompt, first.params) == ("42", SamplingParams(stop=["a", "\n"], **settings))
+    assert second.params == SamplingParams(stop="[END]")
+    assert len(read("a.csv", f"id,prompt\n1,{'x' * 200_000}")[0].prompt) == 200_000
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompts", "warns"),
+    [
+        ("a.csv", 'prompt\nWell, bye,\n"a,\nb"\n', ["Well, bye,", "a,\nb"], False),
+        ("a.csv", 'text\n"Well, bye"\nDear Ada,\n', ["text", "Well, bye", "Dear Ada,"], True),
+        ("a.csv", "One,,\nTwo; three,,\n", ["One", "Two; three"], True),
+        ("a.tsv", '"Hi" she said, twice\n', ['"Hi" she said, twice'], True),
+        ("a.txt", "\ufeffOne\n\ufeffTwo\n", ["One", "Two"], False),
+        ("a.txt", "Prompt, then answer\n", ["Prompt, then answer"], False),
+        ("a.json", json.dumps(TWO[0], indent=2), ["a"], False),
+        ("a.jsonl", "\n".join(json.dumps(each, indent=2) for each in TWO), ["a", "b"], False),
+        ("a.jsonl", "".join(f"\ufeff{json.dumps(each)}\r\n" for each in TWO), ["a", "b"], False),
+    ],
+)
+def test_the_prompts_of_other_files(name, text, prompts, warns, read):
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        assert [entry.prompt for entry in read(name, text)] == prompts
+    assert ["no column named prompt" in str(each.message) for each in seen] == [True] * warns
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "id,question\n1,Hi\n", "line 1 has several columns.*none is named prompt"),
+        ("a.csv", "id;question\n1;Hi\n", "line 1 has several columns"),
+        ("a.csv", "id,prompt\n1,Hi, you\n", "line 2 has 3 cells, but the header has 2"),
+        ("a.csv", 'id,prompt\n1,"Hi\n2,you\n', "line 2: its quotes do not pair up"),
+        ("a.csv", "id,prompt\n1,\n", "line 2 has no prompt"),
+        ("a.csv", "prompt,Prompt\na,b\n", "two columns named 'prompt'"),
+        ("a.csv", "Mine\nprompt\na\n", "line 1 is above the header"),
+        ("a.csv", "prompt;max_tokens\na;1.000\n", "line 2: max_tokens .* got '1.000'"),
+        ("a.csv", "prompt,seed\na,1.23457E+11\n", "line 2: seed must be an integer"),
+        ("a.csv", "prompt;temperature\na;0,7\n", "line 2: temperature .* got '0,7'"),
+        ("a.csv", "prompt,stop\na,['x']\n", "line 2: stop is not valid JSON"),
+        ("a.txt", "id\tprompt\n1\tHi\n", "name it .csv or .tsv"),
+        ("a.json", '{"prompts": ["a"]}', "unknown key 'prompts'; use prompt"),
+        ("a.json", '{"question": "a"}', r"exactly one of .*; it has \['question'\]"),
+        ("a.json", '{"prompt": "a", "x": ' + "[" * 200 + "]" * 200 + "}", "nested more than 100"),
+        ("a.json", '{"prompt_ids": [1], "tools": [{}]}', "tools needs messages"),
+        ("a.json", '{"prompt": "a", "best_of": 4}', "best_of is 4, and only 1 is supported"),
+        ("a.json", '{"url": "/v1/embeddings", "body": {}}', "url must be one of"),
+        ("a.json", '{"body": {"prompt": "a", "suffix": "b"}}', "'suffix' is not supported"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_what_could_be_misread_is_refused(name, text, message, read):
+    with pytest.raises(UserError, match=message):
+        read(name, text)
+
+
+def test_a_legacy_encoding_is_refused_with_its_line(read):
+    with pytest.raises(UserError, match="line 2: not UTF-8"):
+        read("a.csv", TABLE, "cp1252")
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["temprature", "maxTokens", "max_token", "topp", "Seed", "max_new_tokens", "stops", "tool"],
+)
+def test_a_near_miss_of_a_setting_is_an_error(key, read):
+    with pytest.raises(UserError, match=f"unknown key '{key}'; use "):
+        read("a.jsonl", json.dumps({"prompt": "a", key: 1}))
+
+
+def test_other_fields_pass_through(read):
+    names = "answer topic step speed prompt_id task_id idx type level source num_tokens"
+    extra = dict.fromkeys(names.split(), 1) | {"notes": None}
+    [entry] = read("a.jsonl", json.dumps({"prompt": "a", "best_of": 1} | extra))
+    assert entry.labels == {"id": None, "extra": extra}
+
+
+def test_openais_batch_requests(read):
+    messages = [{"role": "user", "content": "Hi"}]
+    bodies = [
+        {"model": "m", "messages": messages, "max_completion_tokens": 8, "n": 1, "stream": False},
+        {"prompt": "Hi", "stop": "."},
+        {"prompt": [1, 2]},
+    ]
+    urls = ["/v1/chat/completions", "/v1/completions", "/v1/completions"]
+    lines = [
+        json.dumps({"custom_id": "r", "method": "POST", "url": url, "body": body})
+        for url, body in zip(urls, bodies, strict=True)
+    ]
+    assert [(e.id, e.kind, e.prompt, e.params) for e in read("a.jsonl", "\n".join(lines))] == [
+        ("r", "messages", messages, SamplingParams(max_tokens=8)),
+        ("r", "raw", "Hi", SamplingParams(stop=".")),
+        ("r", "prompt_ids", [1, 2], SamplingParams()),
+    ]
