@@ -55,22 +55,22 @@ def extend_caches(
 ) -> tuple[Caches, Rows]:
     """Caches the first `counts` of N consecutive tokens that the target has processed."""
     target = append(caches.target, target_kv, rows.page_table, rows.lengths, counts)
-    caches = extend_drafter_cache(weights, caches._replace(target=target), rows, taps, counts)
+    caches = caches._replace(target=target)
+    caches = extend_drafter_cache(weights, caches, rows.page_table, rows.lengths, taps, counts)
     return caches, rows._replace(lengths=rows.lengths + counts)
 
 
 def extend_drafter_cache(
     weights: Weights,
     caches: Caches,
-    rows: Rows,
+    page_table: Int32[Array, "B P"],
+    lengths: Int32[Array, "B"],
     taps: Sequence[Float[Array, "B N hidden"]],
     counts: Int32[Array, "B"],
 ) -> Caches:
-    """`rows` is from before these tokens. With no taps, there is nothing to write."""
+    """`lengths` are from before these tokens. With no taps, there is nothing to write."""
     if weights.drafter is None or not taps:
         return caches
-    positions = rows.lengths[:, None] + jnp.arange(taps[0].shape[1], dtype=jnp.int32)
-    new = weights.drafter.context_kv(taps, positions)
-    return caches._replace(
-        drafter=append(caches.drafter, new, rows.page_table, rows.lengths, counts)
-    )
+    positions = lengths[:, None] + jnp.arange(taps[0].shape[1], dtype=jnp.int32)
+    kv = weights.drafter.context_kv(taps, positions)
+    return caches._replace(drafter=append(caches.drafter, kv, page_table, lengths, counts))

@@ -1,4 +1,4 @@
-"""Chunked prefill."""
+"""The pure loop's prefill: a chunk of every row at a time."""
 
 from functools import partial
 
@@ -33,8 +33,8 @@ def _prefill_chunk(chunk: int, weights: Weights, caches: Caches, rows: Rows) -> 
     last = jnp.take_along_axis(out.hidden, counts[:, None, None] - 1, 1, mode="clip")
     choice = choose_tokens(target, last, (rows.lengths + counts)[:, None], rows.sampler)
     prompt_done = (left > 0) & (left <= chunk)
-    # A row that fails here needs no cache. Asking puts every write after the last read, and
-    # without that order XLA copies each layer's whole cache.
+    # The writes depend on the final logits only so that XLA runs them after attention has read
+    # the cache. Without that order, it copies each layer's whole cache.
     kept = jnp.where(prompt_done & ~choice.valid[:, 0], 0, counts)
     caches, rows = extend_caches(weights, caches, rows, out.kv, out.taps, kept)
     return caches, emit(rows, choice, offered=prompt_done.astype(jnp.int32))[0]

@@ -7,15 +7,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from kdtree_jax.decode.choose import choose_tokens
 from kdtree_jax.decode.commit import emit, extend_caches, extend_drafter_cache
 from kdtree_jax.decode.state import DecodeState, Rows, Status
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Caches, Weights
-from kdtree_jax.layers.cache import AttentionMetadata
+from kdtree_jax.layers.cache import NO_PAGE, AttentionMetadata
+from kdtree_jax.layers.sampler import Choice
 from pallas_kernels import Tree, accept_tree, build_tree
+from pallas_kernels.attention.geometry import PAGE_SIZE
 from pallas_kernels.trees import PAD
 
 
@@ -26,6 +28,7 @@ class RoundResult(NamedTuple):
     counts: Int32[Array, "B"]
     path: Int32[Array, "B N"]  # the node after which the target chose each token
     tree: Tree
+    choice: Choice | None = None  # what the target chose along the path, with no padding
 
 
 def run_round(
@@ -57,8 +60,9 @@ def run_rounds[Kept](
 
     (caches, rows), (kept, taps) = lax.scan(step, state, length=count)
     if taps is not None:
-        inputs = rows._replace(lengths=state.rows.lengths), taps, rows.lengths - state.rows.lengths
-        caches, _ = weights.run_sharded(_catch_up, caches, inputs)
+        before = rows._replace(lengths=state.rows.lengths)
+        counts = rows.lengths - before.lengths
+        caches, _ = weights.run_sharded(_catch_up, caches, (before, taps, counts))
     return DecodeState(caches, rows), kept
 
 
@@ -67,18 +71,21 @@ def _catch_up(
     caches: Caches,
     inputs: tuple[Rows, Float[Array, "rounds taps B hidden"], Int32[Array, "B"]],
 ) -> tuple[Caches, None]:
-    """A row that has ended stays so, which puts its tokens in the first rounds."""
+    """A row that ends or waits stays so for the step, so its tokens are in the first rounds."""
     rows, taps, counts = inputs
     by_layer = jnp.unstack(jnp.moveaxis(taps, 0, 2))
-    return extend_drafter_cache(weights, caches, rows, by_layer, counts), None
+    return extend_drafter_cache(
+        weights, caches, rows.page_table, rows.lengths, by_layer, counts
+    ), None
 
 
 def _round(
     shape: TreeShape, postponed: bool, weights: Weights, caches: Caches, rows: Rows
 ) -> tuple[Caches, tuple[Rows, RoundResult, Sequence[Float[Array, "B N hidden"]]]]:
     """Also returns the path's taps. If `postponed`, the drafter's cache does not get them."""
-    target, backend = weights.target, weights.target.runtime.kernel_backend
-    running = rows.status == Status.RUNNING
+    target = weights.target
+    backend = target.runtime.kernel_backend
+    running = (rows.status == Status.RUNNING) & _has_pages(rows, shape.longest_path)
     lengths = jnp.where(running, rows.lengths, 0)  # so that an idle row reads no page
 
     with jax.named_scope("draft"):
@@ -99,12 +106,34 @@ def _round(
         proposed, target_kv, taps = jax.tree.map(partial(_on_path, path), per_node)
         offered = jnp.where(running, accepted.commit_len, 0)
         rows, counts = emit(rows, proposed, offered)
+        if shape.budget:
+            rows = _retry_without_drafts(rows, running, tree)
         due = () if postponed else taps
         caches, rows = extend_caches(weights, caches, rows, target_kv, due, counts)
 
     emitted = jnp.arange(shape.longest_path) < counts[:, None]
-    tokens, path = jnp.where(emitted, proposed.tokens, PAD), jnp.where(emitted, path, PAD)
-    return caches, (rows, RoundResult(tokens, counts, path, tree), taps)
+    tokens = jnp.where(emitted, proposed.tokens, PAD)
+    result = RoundResult(tokens, counts, jnp.where(emitted, path, PAD), tree, proposed)
+    return caches, (rows, result, taps)
+
+
+def _has_pages(rows: Rows, longest_path: int) -> Bool[Array, "B"]:
+    """Whether a row has the pages for all that a round may write. If not, it sits the round out."""
+    most = jnp.minimum(longest_path, rows.output_limits - rows.output_lengths)
+    column = (rows.lengths + most - 1) // PAGE_SIZE
+    return jnp.take_along_axis(rows.page_table, column[:, None], 1, mode="clip")[:, 0] != NO_PAGE
+
+
+def _retry_without_drafts(rows: Rows, ran: Bool[Array, "B"], tree: Tree) -> Rows:
+    """A NaN in any node spreads over its whole tree, since a masked weight of 0 times NaN is NaN.
+
+    So a row fails only on a tree that is its root alone, which is where plain decoding fails.
+    """
+    retry = ran & (rows.status == Status.NON_FINITE) & (tree.actual > 1)
+    return rows._replace(
+        status=jnp.where(retry, jnp.int32(Status.RUNNING), rows.status),
+        skips_draft=jnp.where(ran, retry, rows.skips_draft),
+    )
 
 
 def _draft(
@@ -113,9 +142,10 @@ def _draft(
     if weights.drafter is None or shape.budget == 0:
         nothing = jnp.zeros((len(rows.lengths), 1, 1), jnp.int32)
         return nothing.astype(jnp.float32), nothing
-    return weights.drafter.propose(
+    log_probs, token_ids = weights.drafter.propose(
         weights.target, caches.drafter, rows.page_table, rows.tokens, rows.lengths, shape.topk
     )
+    return jnp.where(rows.skips_draft[:, None, None], -jnp.inf, log_probs), token_ids
 
 
 def _on_path(path: Int32[Array, "B N"], per_node: Array) -> Array:

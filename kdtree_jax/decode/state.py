@@ -36,6 +36,7 @@ class Rows(NamedTuple):
     stops: Bool[Array, "B vocabulary"]
     page_table: Int32[Array, "B P"]
     status: Int32[Array, "B"]
+    skips_draft: Bool[Array, "B"]  # its next tree is the root alone
     # Without these two, every row is greedy and costs no more than an argmax.
     sampler: Sampler | None = None
     logprobs: Float32[Array, "B max_model_len"] | None = None  # of the output, placed as `tokens`
@@ -119,5 +120,15 @@ def new_rows(
     zeros = jnp.zeros_like(prompt_lengths)
     logprobs = None if sampler is None else jnp.zeros(tokens.shape, jnp.float32)
     return Rows(
-        tokens, zeros, prompt_lengths, zeros, limits, stops, page_table, status, sampler, logprobs
+        tokens=tokens,
+        lengths=zeros,
+        prompt_lengths=prompt_lengths,
+        output_lengths=zeros,
+        output_limits=limits,
+        stops=stops,
+        page_table=page_table,
+        status=status,
+        skips_draft=zeros.astype(bool),
+        sampler=sampler,
+        logprobs=logprobs,
     )

@@ -13,6 +13,8 @@ from pallas_kernels.attention.geometry import PAGE_SIZE
 
 Pages = Float[Array, "pages 64 width"]
 Cache = tuple[Pages, ...]
+# A page table's entry for a page that is not granted. It is out of range, so writes are dropped.
+NO_PAGE = 2**30
 
 
 class AttentionMetadata(NamedTuple):
