@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine.buckets import CPU_BUDGETS, GPU_BUDGETS, Buckets
-from kdtree_jax.engine.engine import Engine, RoundObserver
-from kdtree_jax.errors import require_int
+from kdtree_jax.engine.model_runner import ModelRunner
+from kdtree_jax.errors import UserError, require_bool, require_int
 from kdtree_jax.inputs import InputProcessor
 from kdtree_jax.loading.blueprint import Blueprint, ModelOptions
 from kdtree_jax.loading.device_memory import DeviceMemory
@@ -20,6 +20,7 @@ class EngineConfig:
     blueprint: Blueprint
     buckets: Buckets
     plan: MemoryPlan
+    prefix_caching: bool = True
 
     @classmethod
     def make(
@@ -30,6 +31,8 @@ class EngineConfig:
         draft_topk: int | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int = 32,
+        max_cache_tokens: int | None = None,
+        enable_prefix_caching: bool = True,
         memory: DeviceMemory | None = None,
     ) -> "EngineConfig":
         """With `memory`, plans for devices that need not be here."""
@@ -40,12 +43,20 @@ class EngineConfig:
         )
         if draft_topk is not None:
             require_int("draft_topk", draft_topk, 1)
-        require_int("max_num_seqs", max_num_seqs, 1)
+        max_num_seqs = require_int("max_num_seqs", max_num_seqs, 1)
+        prefix_caching = require_bool("enable_prefix_caching", enable_prefix_caching)
 
         blueprint = Blueprint.read(options, with_drafter=fixed != 0)
         config = blueprint.target.config
         if max_model_len is not None:
-            require_int("max_model_len", max_model_len, 2, config.max_positions)
+            max_model_len = require_int("max_model_len", max_model_len, 2, config.max_positions)
+        if max_cache_tokens is not None:
+            max_cache_tokens = require_int("max_cache_tokens", max_cache_tokens, 2)
+            if max_cache_tokens < (max_model_len or 0):
+                raise UserError(
+                    f"max_cache_tokens ({max_cache_tokens}) must be at least max_model_len "
+                    f"({max_model_len}), so that the longest request fits"
+                )
         if memory is None:
             blueprint.kernel_backends()  # a back end that cannot run should not cost a download
             memory = DeviceMemory.here(make_mesh(blueprint.target.runtime.shards).size)
@@ -62,22 +73,23 @@ class EngineConfig:
             memory,
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
+            max_cache_tokens=max_cache_tokens,
             tokens_a_pass=buckets.tokens_a_pass,
         )
-        return cls(blueprint, buckets, plan)
+        return cls(blueprint, buckets, plan, prefix_caching)
 
     @property
     def shape(self) -> TreeShape:
         """The largest tree."""
         return self.buckets.shapes[-1]
 
-    def make_engine(self, weights: Weights, observer: RoundObserver | None = None) -> Engine:
-        return Engine(
+    def make_runner(self, weights: Weights, *, with_trees: bool = False) -> ModelRunner:
+        return ModelRunner(
             weights,
             self.buckets,
             pages=self.plan.pages,
             max_model_len=self.plan.max_model_len,
-            observer=observer,
+            with_trees=with_trees,
         )
 
     @property

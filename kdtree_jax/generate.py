@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 from tqdm import tqdm
 
-from kdtree_jax.cli import command, model_flags, prompts, prompts_file, results
+from kdtree_jax.cli import command, hosts, model_flags, prompts, prompts_file, results
 from kdtree_jax.cli.command import note, say
 from kdtree_jax.cli.show_tree import tree_printer
 from kdtree_jax.client.client import EngineClient
@@ -35,6 +35,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add("--stop-token-ids", type=prompts.token_ids, default=(), metavar="1,2,3")
     add("--ignore-eos", action="store_true", help="go on past the model's own stop tokens")
+    add("--cache-salt", help="requests share cached pages only under the same salt")
     add("--json", action="store_true", help="print each completion as one line of JSON")
     add("--output", type=Path, metavar="FILE", help="where --prompts-file's results go")
     add("--resume", action="store_true", help="finish an interrupted --output file")
@@ -42,22 +43,25 @@ def make_parser() -> argparse.ArgumentParser:
     add("--dry-run", action="store_true", help="print the memory plan and load nothing")
     add("--device-memory", metavar="CARD", help="with --dry-run: h200, rtx-pro-6000, 96GiB, ...")
     model_flags.add_model_flags(parser)
-    model_flags.add_host_flags(parser)
+    hosts.add_host_flags(parser)
     return parser
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     for flag, needed in _NEEDS.items():
         if getattr(args, flag) and not getattr(args, needed):
             raise UserError(f"--{flag} needs --{needed}".replace("_", "-"))
-    model_flags.join_hosts(args)
+    hosts.join(args)
     if args.dry_run:
         say(model_flags.make_config(args, dry_run=True).plan.describe())
-        return
+        return 0
     params = SamplingParams(**{name: getattr(args, name) for name in prompts_file.SETTINGS})
     # Each of these checks all that the user typed before the long load.
-    (_chat if args.chat else _many_prompts if args.prompts_file else _one_prompt)(args, params)
+    if args.prompts_file:
+        return _many_prompts(args, params)
+    (_chat if args.chat else _one_prompt)(args, params)
+    return 0
 
 
 def _one_prompt(args: argparse.Namespace, params: SamplingParams) -> None:
@@ -88,19 +92,28 @@ def _chat(args: argparse.Namespace, params: SamplingParams) -> None:
         history += [turn, {"role": "assistant", "content": _show(args, client, request).text}]
 
 
-def _many_prompts(args: argparse.Namespace, params: SamplingParams) -> None:
+def _many_prompts(args: argparse.Namespace, params: SamplingParams) -> int:
+    """Returns the exit status. An entry that fails gets a line with its error."""
     if args.resume and args.num_processes:
         raise UserError("--resume cannot run on several hosts, since only one sees the results")
     entries = prompts_file.read(args.prompts_file, params)
     config = model_flags.make_config(args)
     requests = [entry.request(args, config) for entry in entries]
     labels = [entry.labels for entry in entries]
-    with results.open_results(args.output, requests, labels, resume=args.resume) as (done, write):
-        completions = _load(args, config).complete(requests[done:]) if done < len(requests) else []
+    with results.open_results(args.output, requests, labels, resume=args.resume) as output:
+        done = output.done
+        pending = _load(args, config).results(requests[done:]) if done < len(requests) else []
         quiet = jax.process_index() != 0
-        bar = tqdm(completions, unit="prompt", initial=done, total=len(requests), disable=quiet)
-        for index, completion in enumerate(bar, done):
-            write(results.batch_line(index, labels[index], requests[index], completion))
+        bar = tqdm(pending, unit="prompt", initial=done, total=len(requests), disable=quiet)
+        failed = output.failed
+        for index, result in enumerate(bar, done):
+            output.write(results.batch_line(index, labels[index], requests[index], result))
+            if isinstance(result, BaseException):
+                failed += 1
+                note(f"error: {entries[index].where}: {result}")
+    if failed:
+        note(f"error: {failed} of {len(requests)} entries failed; their lines have an error")
+    return 1 if failed else 0
 
 
 def _load(args: argparse.Namespace, config: EngineConfig) -> EngineClient:
@@ -114,9 +127,11 @@ def _show(args: argparse.Namespace, client: EngineClient, request: Request) -> C
         [completion] = client.complete([request])
         say(results.json_line(completion))
         return completion
-    events = client.run([request])
+    events = client.stream([request])
     # Text that streamed between the trees would be scattered over the terminal.
-    return results.print_stream(list(events) if args.show_tree else events)
+    return results.print_stream(
+        list(events) if args.show_tree else events, auto=args.tree_budget == "auto"
+    )
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """`LLM` and `load`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
-from kdtree_jax.client.client import EngineClient
+from kdtree_jax.client.client import EngineClient, Result
 from kdtree_jax.client.completion import Completion
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import Sampling, SamplingParams, one_for_each
 from kdtree_jax.decode.weights import Weights
+from kdtree_jax.engine.delta import NonFiniteLogitsError
 from kdtree_jax.errors import UserError
 from kdtree_jax.inputs import Prompt, prompt_list
 from kdtree_jax.loading.blueprint import ModelOptions
@@ -38,6 +39,10 @@ class LLM:
         draft_causal: whether the drafter's sliding layers are causal inside the block.
         draft_rope_amplitude: the amplitude of the drafter's cos and sin. Both default to what
             the drafter's config implies, and change only the acceptance length.
+        revision, draft_revision: a branch, tag or commit of a hub id.
+        enable_prefix_caching: reuse the cached pages of any prefix that was seen before.
+        max_cache_tokens: the page pool's size; by default what fits, up to a full context for
+            each slot. `max_model_len`'s default follows it down.
     """
 
     def __init__(
@@ -55,6 +60,10 @@ class LLM:
         *,
         draft_causal: bool | None = None,
         draft_rope_amplitude: float | None = None,
+        revision: str | None = None,
+        draft_revision: str | None = None,
+        enable_prefix_caching: bool = True,
+        max_cache_tokens: int | None = None,
     ) -> None:
         options = ModelOptions(
             model=model,
@@ -65,6 +74,8 @@ class LLM:
             load_format=load_format,
             draft_causal=draft_causal,
             draft_rope_amplitude=draft_rope_amplitude,
+            revision=revision,
+            draft_revision=draft_revision,
         )
         self._config = EngineConfig.make(
             options,
@@ -72,6 +83,8 @@ class LLM:
             draft_topk=draft_topk,
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
+            max_cache_tokens=max_cache_tokens,
+            enable_prefix_caching=enable_prefix_caching,
         )
         self._client = EngineClient(self._config)
 
@@ -92,6 +105,8 @@ class LLM:
             allow_special: read control strings such as `<|im_end|>` as control tokens, as a prompt
                 that is already templated needs.
             sampling_params: vLLM's name for `params`.
+
+        If a prompt fails, the others still finish. The error has them in `completions`.
         """
         prompts = prompt_list(prompts)
         each = one_for_each(_either(params, sampling_params), len(prompts))
@@ -99,7 +114,7 @@ class LLM:
             self._config.inputs.request(*pair, f"prompt {index}", allow_special=allow_special)
             for index, pair in enumerate(zip(prompts, each, strict=True))
         ]
-        return list(self._client.complete(requests))
+        return _all_or_error(list(self._client.results(requests)))
 
     def stream_generate(
         self,
@@ -113,7 +128,7 @@ class LLM:
         self._config.inputs.require_tokenizer()
         [params] = one_for_each(_either(params, sampling_params), 1)
         request = self._config.inputs.request(prompt, params, allow_special=allow_special)
-        return (event.text for event in self._client.run([request]) if isinstance(event, Piece))
+        return (event.text for event in self._client.stream([request]) if isinstance(event, Piece))
 
     def chat(
         self,
@@ -139,6 +154,37 @@ class LLM:
         [completion] = self._client.complete([request])
         return completion
 
+    def warm_up(self) -> None:
+        """Compiles and runs every program that requests can need, so that none waits later."""
+        self._client.engine.warm_up()
+
+    def reset_prefix_cache(self) -> None:
+        """Waits for the requests that are under way, and then forgets every cached page."""
+        self._client.engine.reset_prefix_cache()
+
+    def close(self) -> None:
+        """Ends unfinished requests with an error, and frees the devices' memory."""
+        self._client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _all_or_error(results: list[Result]) -> list[Completion]:
+    failed = {index: each for index, each in enumerate(results) if isinstance(each, BaseException)}
+    completions: list[Any] = [None if i in failed else each for i, each in enumerate(results)]
+    if not failed:
+        return completions
+    index, cause = next(iter(failed.items()))
+    others = f" ({len(failed) - 1} more failed too)" if len(failed) > 1 else ""
+    kind = NonFiniteLogitsError if isinstance(cause, NonFiniteLogitsError) else RuntimeError
+    error: Any = kind(f"prompt {index}: {cause}{others}")
+    error.completions = completions
+    raise error from (None if kind is NonFiniteLogitsError else cause)
+
 
 def _either(params: Sampling | None, sampling_params: Sampling | None) -> Sampling | None:
     if params is not None and sampling_params is not None:
@@ -152,7 +198,7 @@ def load(
     """Loads a target and its drafter as one pytree, for the pure functions.
 
     The options are `LLM`'s dtype, tensor_parallel_size, kernel_backend, load_format,
-    draft_causal and draft_rope_amplitude.
+    draft_causal, draft_rope_amplitude, revision and draft_revision.
     """
     # Planning for one request refuses weights that cannot fit before any is read.
     config = EngineConfig.make(

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +11,9 @@ from typing import Any, NoReturn
 
 import jax
 
-from kdtree_jax.cli import program_cache
-from kdtree_jax.engine.engine import NonFiniteLogitsError
+from kdtree_jax.cli import hosts, program_cache
+from kdtree_jax.engine.delta import NonFiniteLogitsError
+from kdtree_jax.engine.job import HostError, Job
 from kdtree_jax.errors import UserError
 from kdtree_jax.loading.device_memory import raise_memory_fraction
 from kdtree_jax.version import __version__
@@ -32,31 +34,34 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message} (see --help)")
 
 
-def run(main: Callable[[], None]) -> NoReturn:
+def run(main: Callable[[], int | None]) -> NoReturn:
+    """`main` may return an exit status."""
     raise_memory_fraction()
     warnings.showwarning = _show_warning
     program_cache.turn_on()
     try:
-        main()
+        status = main()
         sys.stdout.flush()
+        hosts.finish_together()
     except BrokenPipeError:
         _discard_output()
+        _end_other_hosts("its output was closed", 141)
         sys.exit(141)
     except KeyboardInterrupt:
         _fail("interrupted", 130)
+    except hosts.Terminated:
+        _fail("terminated", 143)
     except (UserError, BackendError) as error:
         _fail(error, 2)
-    except (NonFiniteLogitsError, OSError) as error:
+    except (NonFiniteLogitsError, HostError, OSError) as error:
         _discard_output()
         _fail(error, 1)
-    sys.exit(0)
-
-
-def reserve_stdout() -> None:
-    """Sends what native code prints, such as Gloo's and NCCL's greetings, to stderr."""
-    descriptor = sys.stdout.fileno()
-    sys.stdout = os.fdopen(os.dup(descriptor), "w", encoding=sys.stdout.encoding)
-    os.dup2(sys.stderr.fileno(), descriptor)
+    except Exception as error:
+        if Job.of_several_hosts() is not None:
+            traceback.print_exc()
+            _end_other_hosts(f"{type(error).__name__}: {error}", 1)
+        raise
+    sys.exit(status or 0)
 
 
 def say(text: str, end: str = "\n") -> None:
@@ -78,8 +83,16 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def _fail(problem: object, status: int) -> NoReturn:
-    print("error:", " ".join(str(problem).splitlines()), file=sys.stderr)
+    line = " ".join(str(problem).splitlines())
+    _end_other_hosts(line, status)
+    print("error:", line, file=sys.stderr)
     sys.exit(status)
+
+
+def _end_other_hosts(problem: str, status: int) -> None:
+    """Returns only on a single host."""
+    if (job := Job.of_several_hosts()) is not None:
+        hosts.end_all(job, problem, status)
 
 
 def _discard_output() -> None:

@@ -1,13 +1,12 @@
-"""The flags that mirror `LLM`'s arguments, and those that join several hosts."""
+"""The flags that mirror `LLM`'s arguments."""
 
 import argparse
 from dataclasses import fields, replace
 
 import jax
 
-from kdtree_jax.cli.command import reserve_stdout
 from kdtree_jax.config import EngineConfig
-from kdtree_jax.errors import UserError, require_int
+from kdtree_jax.errors import UserError
 from kdtree_jax.loading.blueprint import DTYPES, LOAD_FORMATS, ModelOptions
 from kdtree_jax.loading.device_memory import DeviceMemory
 from pallas_kernels.backends import BACKENDS
@@ -32,6 +31,13 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--tensor-parallel-size", type=int, help="default: all devices that the shapes allow")
     add("--max-model-len", type=int, help="default: the config's limit, or what fits")
     add("--max-num-seqs", type=int, default=32, help="requests that run at once (default: 32)")
+    add("--max-cache-tokens", type=int, help="the page pool's size (default: what fits)")
+    add(
+        "--enable-prefix-caching",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="reuse the pages of a prefix that was seen before (default: on)",
+    )
     add("--kernel-backend", choices=BACKENDS, default="auto", help="auto: Mosaic where it can run")
     add("--load-format", choices=LOAD_FORMATS, default="auto", help="dummy makes random weights")
     add(
@@ -42,38 +48,17 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--draft-rope-amplitude", type=float, help="of its cos and sin (default: from its config)")
 
 
-def add_host_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("several hosts (run the same command on each)").add_argument
-    add("--coordinator-address", metavar="HOST:PORT", help="where process 0 listens")
-    add("--num-processes", type=int)
-    add("--process-id", type=int)
-
-
 def budget(text: str) -> int | str:
     return text if text == "auto" else int(text)
 
 
-def join_hosts(args: argparse.Namespace) -> None:
-    """Call this before anything touches a device."""
-    given = [args.coordinator_address, args.num_processes, args.process_id]
-    if given == [None] * 3:
-        return
-    if None in given:
-        raise UserError("--coordinator-address, --num-processes and --process-id go together")
-    if not args.coordinator_address.rpartition(":")[2].isdecimal():
-        raise UserError(f"--coordinator-address must be HOST:PORT, got {args.coordinator_address}")
-    require_int("--num-processes", args.num_processes, 1)
-    require_int("--process-id", args.process_id, 0, args.num_processes - 1)
-    reserve_stdout()
-    jax.distributed.initialize(*given)
-
-
-def make_config(args: argparse.Namespace, *, dry_run: bool = False) -> EngineConfig:
+def make_config(
+    args: argparse.Namespace, *, dry_run: bool = False, memory: DeviceMemory | None = None
+) -> EngineConfig:
     """A dry run may plan for more devices than are here, or for `--device-memory`'s."""
     options = ModelOptions(
         **{field.name: getattr(args, field.name) for field in fields(ModelOptions)}
     )
-    memory = None
     if dry_run and args.device_memory is not None:
         memory = DeviceMemory.named(args.device_memory)
         if options.dtype == "auto":
@@ -88,5 +73,7 @@ def make_config(args: argparse.Namespace, *, dry_run: bool = False) -> EngineCon
         draft_topk=args.draft_topk,
         max_model_len=args.max_model_len,
         max_num_seqs=args.max_num_seqs,
+        max_cache_tokens=args.max_cache_tokens,
+        enable_prefix_caching=args.enable_prefix_caching,
         memory=memory,
     )

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import jax
 
 from kdtree_jax.cli.command import note, say
+from kdtree_jax.client.client import Result
 from kdtree_jax.client.completion import Completion
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
@@ -26,7 +27,7 @@ _LINE_START = b'{"format_version": '
 Labels = Mapping[str, Any]  # what a result repeats of its entry: `id`, and `extra` if it has any
 
 
-def print_stream(events: Iterable[Piece | Completion]) -> Completion:
+def print_stream(events: Iterable[Piece | Completion], *, auto: bool) -> Completion:
     """Prints one request's answer on stdout, and its reasoning and statistics on stderr."""
     reasoning_is_open = False
     for event in events:
@@ -48,6 +49,15 @@ def print_stream(events: Iterable[Piece | Completion]) -> Completion:
             f" in {stats.rounds} rounds, acceptance length {stats.acceptance_length:.2f},"
             f" {stats.generation_tps:.0f} tokens/s"
         )
+    if auto and stats.plain_rounds:
+        summary += (
+            f"; {stats.plain_rounds} rounds were plain, as --tree-budget auto was timing them"
+            " or found them faster here"
+        )
+    elif stats.plain_rounds:
+        summary += "; all rounds were plain, as --tree-budget is 0"
+    if stats.cached_tokens:
+        summary += f"; {stats.cached_tokens} prompt tokens were cached"
     note(
         f"{summary}; prompt {stats.prompt_tps:.0f} tokens/s; compile {stats.compile_seconds:.1f} s"
     )
@@ -62,8 +72,11 @@ def json_line(completion: Completion, **leading: Any) -> str:
     return json.dumps(_finite(record))
 
 
-def batch_line(index: int, labels: Labels, request: Request, completion: Completion) -> str:
-    return json_line(completion, index=index, **labels, request_hash=_request_hash(request))
+def batch_line(index: int, labels: Labels, request: Request, result: Result) -> str:
+    leading = {"index": index, **labels, "request_hash": _request_hash(request)}
+    if isinstance(result, Completion):
+        return json_line(result, **leading)
+    return json.dumps(_finite({"format_version": FORMAT_VERSION, **leading, "error": str(result)}))
 
 
 def _finite(value: Any) -> Any:
@@ -75,13 +88,18 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+class ResultsFile(NamedTuple):
+    write: Callable[[str], None]  # the next line
+    done: int = 0  # requests that have a line from an earlier run
+    failed: int = 0  # those of them whose line is an error
+
+
 @contextmanager
 def open_results(
     path: Path | None, requests: Sequence[Request], labels: Sequence[Labels], *, resume: bool
-) -> Iterator[tuple[int, Callable[[str], None]]]:
-    """Yields how many requests already have a result, and a function that writes the next line."""
+) -> Iterator[ResultsFile]:
     if path is None or jax.process_index() != 0:
-        yield 0, say
+        yield ResultsFile(say)
         return
     try:
         file = path.open("a+b" if resume else "ab", buffering=0)
@@ -100,14 +118,18 @@ def open_results(
             while data:
                 data = data[file.write(data) :]
 
-        yield (_keep_finished(path, file, requests, labels) if path.stat().st_size else 0), write
+        earlier = _keep_finished(path, file, requests, labels) if path.stat().st_size else (0, 0)
+        yield ResultsFile(write, *earlier)
 
 
 def _keep_finished(
     path: Path, file: BinaryIO, requests: Sequence[Request], labels: Sequence[Labels]
-) -> int:
-    """Counts the whole lines, which must answer the first requests, and drops a torn last line."""
-    done = size = 0
+) -> tuple[int, int]:
+    """Counts the whole lines, which must answer the first requests, and the errors among them.
+
+    It drops a torn last line.
+    """
+    done = failed = size = 0
     with path.open("rb") as lines:
         for line in lines:
             where = f"{path}, line {done + 1}"
@@ -128,9 +150,10 @@ def _keep_finished(
                         f"{quote(wanted)}; name a new file"
                     )
             done += 1
+            failed += "error" in record
             size += len(line)
     file.truncate(size)
-    return done
+    return done, failed
 
 
 def _request_hash(request: Request) -> str:

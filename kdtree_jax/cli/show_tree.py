@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 
 from kdtree_jax.cli.command import note
+from kdtree_jax.client.client import RoundObserver
 from kdtree_jax.decode.round import RoundResult
-from kdtree_jax.engine.engine import RoundObserver
 from kdtree_jax.text import Tokenizer
 
 
@@ -13,7 +13,7 @@ def tree_printer(tokenizer: Tokenizer | None) -> RoundObserver:
     def label(token_id: int) -> str:
         return str(token_id) if tokenizer is None else repr(tokenizer.decode([token_id]))
 
-    return lambda request, result: note(draw_round(request.rounds, result, label))
+    return lambda number, result: note(draw_round(number, result, label))
 
 
 def draw_round(number: int, result: RoundResult, label: Callable[[int], str]) -> str:

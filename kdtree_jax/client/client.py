@@ -1,17 +1,27 @@
-"""Drives one engine for any number of callers, whose requests share its batch."""
+"""Runs a caller's requests through the engine, and gives their results in order."""
 
-import threading
 import warnings
-from collections import deque
-from collections.abc import Iterable, Iterator
-from itertools import islice
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from itertools import count, islice
+from queue import SimpleQueue
 
 from kdtree_jax.client.completion import Completion
-from kdtree_jax.client.output import OutputProcessor, Piece
+from kdtree_jax.client.output import OutputProcessor
 from kdtree_jax.config import EngineConfig
+from kdtree_jax.decode.round import RoundResult
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.engine import RoundObserver
+from kdtree_jax.engine.call import Call
+from kdtree_jax.engine.delta import Delta
+from kdtree_jax.engine.engine import Engine
 from kdtree_jax.engine.request import Request
+from kdtree_jax.text.transcript import Piece
+
+# Called after each of a request's rounds, with its number and that request's row of the result.
+RoundObserver = Callable[[int, RoundResult], None]
+# A request's own failure is a result too, so that it costs no other.
+Result = Completion | BaseException
 
 _ROUNDS_TO_JUDGE_A_DRAFTER = 16
 # Results come out in order, so a long request holds back those after it. This many for each slot
@@ -20,63 +30,107 @@ _LOOKAHEAD = 32
 
 
 class EngineClient:
+    """Any number of threads may use it at once. Dropping it closes the engine."""
+
     def __init__(
         self,
         config: EngineConfig,
         observer: RoundObserver | None = None,
         weights: Weights | None = None,
     ) -> None:
-        self._config, self._lock = config, threading.Lock()
-        self._backends = config.blueprint.kernel_backends()
-        self.engine = config.make_engine(weights or config.blueprint.load(), observer)
+        self.config = config
+        self.backends = config.blueprint.kernel_backends()
+        self._observer = observer
+        runner = config.make_runner(weights or config.blueprint.load(), with_trees=bool(observer))
+        self.engine = Engine(runner, prefix_caching=config.prefix_caching)
+        weakref.finalize(self, self.engine.close, patient=False).atexit = False
 
-    def run(self, requests: Iterable[Request]) -> Iterator[Piece | Completion]:
-        """For each request in order, yields its text as rounds finish and then its completion.
+    @property
+    def compile_seconds(self) -> float:
+        return self.engine.loop.runner.compile_seconds
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def run(self, requests: Iterable[Request]) -> Generator[Piece | Result, None, None]:
+        """For each request in order, yields its text as rounds finish and then its result.
 
         Closing the iterator aborts whatever is unfinished.
         """
-        requests, programs = iter(requests), self.engine.programs
-        compiled_before, outputs = programs.compile_seconds, deque[OutputProcessor]()
+        deliveries = SimpleQueue[list[Delta] | BaseException]()
+        call = Call(self.engine, deliveries.put)
         try:
-            while True:
-                with self._lock:
-                    room = _LOOKAHEAD * self._config.buckets.max_num_seqs - len(outputs)
-                    outputs.extend(map(self._start, islice(requests, room)))
-                    if not outputs:
-                        break
-                    if outputs[0].sequence.finish_reason is None:
-                        self.engine.step()
-                    piece, finished = (
-                        outputs[0].take(),
-                        outputs[0].sequence.finish_reason is not None,
-                    )
-                if any(piece):
-                    yield piece
-                if finished:
-                    output = outputs.popleft()
-                    if output.sequence.error is not None:
-                        raise output.sequence.error
-                    yield output.completion(
-                        programs.compile_seconds - compiled_before, self._backends
-                    )
-        finally:
-            for output in outputs:
-                output.sequence.abort()
+            yield from self._run(call, iter(requests), deliveries)
+        except BaseException as error:
+            call.close(settle=isinstance(error, GeneratorExit))
+            raise
+        call.close()
         self._warn_of_a_useless_drafter()
 
-    def complete(self, requests: Iterable[Request]) -> Iterator[Completion]:
-        return (event for event in self.run(requests) if isinstance(event, Completion))
+    def results(self, requests: Iterable[Request]) -> Iterator[Result]:
+        return (event for event in self.run(requests) if not isinstance(event, Piece))
 
-    def _start(self, request: Request) -> OutputProcessor:
-        sequence = self.engine.request(request.prompt_ids, request.params)
-        output = OutputProcessor(sequence, self._config.blueprint.tokenizer, request)
-        self.engine.submit(sequence)
-        return output
+    def stream(self, requests: Iterable[Request]) -> Iterator[Piece | Completion]:
+        """As `run`, but the first failure is raised."""
+        with closing(self.run(requests)) as events:
+            for event in events:
+                if isinstance(event, BaseException):
+                    raise event
+                yield event
+
+    def complete(self, requests: Iterable[Request]) -> Iterator[Completion]:
+        return (event for event in self.stream(requests) if isinstance(event, Completion))
+
+    def _run(
+        self,
+        call: Call,
+        requests: Iterator[Request],
+        deliveries: SimpleQueue[list[Delta] | BaseException],
+    ) -> Iterator[Piece | Result]:
+        compiled_before = self.compile_seconds
+        outputs: dict[int, OutputProcessor] = {}
+        for index in count():
+            room = _LOOKAHEAD * self.config.buckets.max_num_seqs - len(outputs)
+            if new := list(islice(requests, room)):
+                call.submit(new)
+            for request in new:
+                output = OutputProcessor(request, self.config.blueprint.tokenizer)
+                outputs[index + len(outputs)] = output
+            if not outputs:
+                return
+            output = outputs[index]
+            while True:
+                if any(piece := output.take()):
+                    yield piece
+                if output.finish_reason is not None:
+                    break
+                self._receive(deliveries.get(), outputs, call)
+            del outputs[index]
+            compile_seconds = self.compile_seconds - compiled_before
+            yield output.error or output.completion(compile_seconds, self.backends)
+
+    def _receive(
+        self, delivery: list[Delta] | BaseException, outputs: dict[int, OutputProcessor], call: Call
+    ) -> None:
+        if isinstance(delivery, BaseException):
+            raise delivery
+        for delta in delivery:
+            output = outputs.get(delta.request)
+            if output is None or output.finish_reason is not None:
+                continue
+            rounds_before = output.rounds
+            output.add(delta)
+            if output.finish_reason is not None and delta.finish_reason is None:
+                call.abort(delta.request)
+            if self._observer is not None:
+                for number in range(rounds_before, output.rounds):
+                    self._observer(number + 1, delta.trees[number - rounds_before])
 
     def _warn_of_a_useless_drafter(self) -> None:
-        trained = self._config.blueprint.draft_source is not None  # ngram may rightly find nothing
-        judged = self.engine.drafted_rows >= _ROUNDS_TO_JUDGE_A_DRAFTER
-        if trained and judged and not self.engine.accepted_drafts:
+        counters = self.engine.loop.counters
+        trained = self.config.blueprint.draft_source is not None  # ngram may rightly find nothing
+        judged = counters.drafted_rounds >= _ROUNDS_TO_JUDGE_A_DRAFTER
+        if trained and judged and not counters.accepted_drafts:
             warnings.warn(
                 "the acceptance length is stuck at 1.0: no drafted token was accepted, so this is "
                 "slower than tree_budget 0; was the drafter trained for this target?",

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.text.tools.calls import ToolCall
 
 
@@ -16,18 +15,9 @@ class Stats:
     generation_tps: float | None
     compile_seconds: float  # from the start of the call until this completion
     kernel_backend: dict[str, str]  # for each op
-
-    @classmethod
-    def of(cls, sequence: Sequence, compile_seconds: float, backends: dict[str, str]) -> "Stats":
-        from_rounds = len(sequence.output_ids) - 1
-        return cls(
-            rounds=sequence.rounds,
-            acceptance_length=from_rounds / sequence.rounds if sequence.rounds else None,
-            prompt_tps=len(sequence.prompt_ids) / sequence.prefill_seconds,
-            generation_tps=from_rounds / sequence.round_seconds if sequence.rounds else None,
-            compile_seconds=compile_seconds,
-            kernel_backend=dict(backends),
-        )
+    cached_tokens: int = 0  # of the prompt, that were not computed
+    preemptions: int = 0  # times that it gave up its slot and pages, and resumed later
+    plain_rounds: int = 0  # those of `rounds` that had no tree
 
 
 @dataclass(frozen=True)

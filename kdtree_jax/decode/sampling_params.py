@@ -17,7 +17,7 @@ _MAX_TEMPERATURE = 1e6
 _INT32_MAX = 2**31 - 1
 # Under jit these are arrays, as is the seed. The rest are static.
 _NUMBERS = "max_tokens", "temperature", "top_p", "top_k", "min_p", "stop_token_ids", "ignore_eos"
-_STATIC = "stop", "logprobs", "_lacks_seed"
+_STATIC = "stop", "logprobs", "cache_salt", "_lacks_seed"
 
 
 @jax.tree_util.register_pytree_node_class
@@ -36,6 +36,7 @@ class SamplingParams:
         stop_token_ids: ids that end the output, besides the model's own.
         ignore_eos: go on past the model's own stop ids.
         logprobs: report the target's log-probability of each token, before temperature.
+        cache_salt: requests share cached pages only under the same salt.
     """
 
     max_tokens: int | Any = 256  # None is taken too, and kept as the largest int32
@@ -48,11 +49,14 @@ class SamplingParams:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: bool = False
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         max_tokens = _INT32_MAX if self.max_tokens is None else self.max_tokens
         top_k = 0 if _is_unset(self.top_k) else self.top_k
         ids = _as_tuple("stop_token_ids", self.stop_token_ids)
+        if not (self.cache_salt is None or (isinstance(self.cache_salt, str) and self.cache_salt)):
+            raise UserError(f"cache_salt must be a non-empty string, got {quote(self.cache_salt)}")
         # One type for each setting, since jit would trace 1 and 1.0 apart.
         vars(self).update(
             max_tokens=require_int("max_tokens", max_tokens, 1, _INT32_MAX),
@@ -88,6 +92,8 @@ class SamplingParams:
         """Refuses what needs a host. It works under jit too."""
         if self.stop:
             raise UserError("stop strings need a tokenizer, so use LLM; here, use stop_token_ids")
+        if self.cache_salt is not None:
+            raise UserError("cache_salt needs the prefix cache, so use LLM")
         if vars(self)["_lacks_seed"]:
             raise UserError("a temperature above 0 needs a seed in the pure functions; set one")
 

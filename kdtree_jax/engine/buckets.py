@@ -1,9 +1,10 @@
 """The few static sizes that an engine compiles programs for."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
-from kdtree_jax.decode.prefill import GPU_PREFILL_CHUNK, PREFILL_CHUNK
+from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.layers.cache import pages_for
 from pallas_kernels.attention.geometry import PAGE_SIZE
@@ -12,10 +13,12 @@ from pallas_kernels.attention.geometry import PAGE_SIZE
 # every node and compiles slowly, so it gets one small tree.
 GPU_BUDGETS = 0, 7, 15, 31
 CPU_BUDGETS = 0, 7
-# A larger pass is bound by arithmetic, so doubling its trees cannot pay.
+# Tokens in a prefill pass. The largest is a step's budget, which bounds a stream's pause. On a GPU
+# a pass of any size reads nearly every expert, so it takes that many to keep the card busy.
+GPU_PREFILL_SIZES = 128, 512, 1024, 2048
+CPU_PREFILL_SIZES = (128,)
+# A larger round is bound by arithmetic, so doubling its trees cannot pay.
 _MOST_USEFUL_NODES = 1024
-# Up to here, short chunks cost about as much as one long chunk that is mostly padding.
-_SHORT_PROMPT = 4 * PREFILL_CHUNK
 
 
 class Rounds(NamedTuple):
@@ -34,10 +37,28 @@ GPU_ROUNDS = Rounds(with_a_tree=4, plain=8)
 ONE_ROUND = Rounds(1, 1)
 
 
+class Mode(IntEnum):
+    """How a program chooses tokens. Each mode also serves the requests of those before it."""
+
+    GREEDY = 0
+    SAMPLED = 1  # and log-probabilities
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> "Mode":
+        return cls.SAMPLED if params.temperature > 0 or params.logprobs else cls.GREEDY
+
+
+class Batch(NamedTuple):
+    """Names the round programs that `auto` chooses among: one for each budget."""
+
+    size: int
+    mode: Mode
+
+
 @dataclass(frozen=True)
 class Buckets:
     shapes: tuple[TreeShape, ...]  # by rising budget; a fixed budget is a single one
-    chunks: tuple[int, ...]  # of prefill, rising
+    prefill_tiles: tuple[int, ...]  # in a pass, rising
     max_num_seqs: int
     rounds: Rounds = ONE_ROUND
 
@@ -45,26 +66,34 @@ class Buckets:
     def make(
         cls, shapes: set[TreeShape], *, context: int, max_num_seqs: int, on_gpu: bool
     ) -> "Buckets":
-        chunks = [PREFILL_CHUNK]
-        if on_gpu and context > _SHORT_PROMPT:
-            chunks.append(min(GPU_PREFILL_CHUNK, pages_for(context) * PAGE_SIZE))
+        sizes = GPU_PREFILL_SIZES if on_gpu else CPU_PREFILL_SIZES
+        most = max_num_seqs * pages_for(context)
+        tiles = sorted({min(pages_for(size), most) for size in sizes})
         rounds = GPU_ROUNDS if on_gpu else ONE_ROUND
-        return cls(tuple(sorted(shapes)), tuple(chunks), max_num_seqs, rounds)
+        return cls(tuple(sorted(shapes)), tuple(tiles), max_num_seqs, rounds)
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        return sorted({self.batch_for(rows) for rows in range(1, self.max_num_seqs + 1)})
 
     @property
     def tokens_a_pass(self) -> int:
         """The most that the target ever runs at once."""
-        batches = {self.batch_for(slot) for slot in range(self.max_num_seqs)}
-        nodes = (batch * (self.shapes_for(batch)[-1].budget + 1) for batch in batches)
-        return max(*self.chunks, *nodes)
+        nodes = (size * (self.shapes_for(size)[-1].budget + 1) for size in self.batch_sizes)
+        return max(self.prefill_tiles[-1] * PAGE_SIZE, *nodes)
 
-    def batch_for(self, slot: int) -> int:
-        return min(1 << slot.bit_length(), self.max_num_seqs)
+    @property
+    def tokens_a_step(self) -> int:
+        """The most that one step adds to a row."""
+        return max(self.rounds.at(shape.budget) * shape.longest_path for shape in self.shapes)
+
+    def batch_for(self, rows: int) -> int:
+        return min(1 << max(rows - 1, 0).bit_length(), self.max_num_seqs)
 
     def shapes_for(self, batch: int) -> tuple[TreeShape, ...]:
         """The smallest tree is always on offer."""
         larger = (s for s in self.shapes[2:] if batch * (s.budget + 1) <= _MOST_USEFUL_NODES)
         return *self.shapes[:2], *larger
 
-    def chunk_for(self, tokens_left: int) -> int:
-        return self.chunks[-1 if tokens_left > _SHORT_PROMPT else 0]
+    def tiles_for(self, live: int) -> int:
+        return next(tiles for tiles in self.prefill_tiles if tiles >= live)

@@ -1,262 +1,212 @@
-"""Continuous batching: each step admits requests, prefills a chunk of each, and runs rounds.
+"""The engine as its callers see it. Every method may be called from any thread."""
 
-The host hands the device a step before it reads the one before, so the device never waits. That
-needs no more pages: a request holds all that it could need, and its row stops by itself.
-"""
-
-import time
-from bisect import bisect_left
+import atexit
+import sys
+import threading
+from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
-from operator import itemgetter
-from typing import NamedTuple
+from itertools import count
+from typing import Any
 
-import jax
+from kdtree_jax.engine import commands
+from kdtree_jax.engine.buckets import Batch, Mode
+from kdtree_jax.engine.commands import Abort, Command, RunTask, Stop, Submit
+from kdtree_jax.engine.delta import Delta
+from kdtree_jax.engine.hosts import Hosts
+from kdtree_jax.engine.inbox import Inbox, Outbox
+from kdtree_jax.engine.job import Watchdog
+from kdtree_jax.engine.loop import EngineLoop
+from kdtree_jax.engine.model_runner import ModelRunner
 
-from kdtree_jax.decode.round import RoundResult
-from kdtree_jax.decode.sampling_params import SamplingParams
-from kdtree_jax.decode.state import DecodeState, Rows, Status
-from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.buckets import Buckets
-from kdtree_jax.engine.budget import BudgetPolicy, Workload, pacing_rows, workload_of
-from kdtree_jax.engine.hosts import SharedTimes, shared_random
-from kdtree_jax.engine.pipeline import Pipeline
-from kdtree_jax.engine.programs import Programs
-from kdtree_jax.engine.report import Reports, RowReport, StepReport, read_reports
-from kdtree_jax.engine.scheduler import Scheduler
-from kdtree_jax.engine.sequence import Sequence
-from kdtree_jax.layers.cache import pages_for
-
-# Called for each request after each round, with that request's row of the result.
-RoundObserver = Callable[[Sequence, RoundResult], None]
-_FINISH_REASONS: dict[int, str] = {Status.STOP: "stop", Status.LENGTH: "length"}
+PATIENCE_SECONDS = 5.0  # for a thread that may hang in a collective, or wait for the waiter
 
 
-class NonFiniteLogitsError(FloatingPointError):
-    """The target's logits were NaN or infinite, so it chose no token."""
-
-
-class _Step(NamedTuple):
-    """A prefill chunk or a few rounds, on their way."""
-
-    requests: dict[int, Sequence]  # by row
-    reports: Reports
-    budget: int | None = None  # None for prefill
-    workload: Workload | None = None
-    result: RoundResult | None = None
+class EngineClosedError(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("the engine is closed")
 
 
 class Engine:
-    """Not thread-safe, except for `Sequence.abort`."""
+    """Owns the engine thread, which runs until `close` or the program's exit."""
 
-    def __init__(
+    def __init__(self, runner: ModelRunner, *, prefix_caching: bool = True) -> None:
+        self.inbox = Inbox()
+        self.hosts = Hosts()
+        self.prefix_caching = prefix_caching
+        options = runner.buckets, runner.pages, runner.inputs, prefix_caching
+        self.hosts.agree("models or options", lambda: options, self._check_job)
+
+        decide = partial(self.hosts.decide, while_waiting=self.inbox.check)
+        self.loop = EngineLoop(runner, self._deliver, decide)  # other threads may only read it
+        runner.on_progress = self._check_still_wanted
+        self._callers = count()
+        self._calling = threading.Lock()
+        self._held = deque[Submit | RunTask | Abort]()  # behind a task that waits for its turn
+        self._closing = False
+        job = self.hosts.job
+        self._watchdog = None if job is None else Watchdog(job, self.inbox.shut)
+        self._thread = threading.Thread(target=self._run, name="kdtree-engine", daemon=True)
+        self._thread.start()
+        atexit.register(self._close_at_exit)
+
+    def run_when_idle[T](self, name: str, task: Callable[[EngineLoop], T]) -> T:
+        """Runs `task` in the engine thread, after earlier requests and before later ones."""
+        outbox = Outbox(task=task)
+        self.send(None, outbox, "calls", lambda: name, RunTask)
+        return outbox.done.result()
+
+    def warm_up(self) -> None:
+        """Compiles and runs every program that traffic can need."""
+
+        def warm_up(loop: EngineLoop) -> None:
+            batches = [
+                Batch(size, mode) for size in loop.runner.buckets.batch_sizes for mode in Mode
+            ]
+            loop.runner.prepare(batches, progress=self.hosts.leads)
+            loop.runner.rehearse()
+
+        self.run_when_idle("warm_up", warm_up)
+
+    def reset_prefix_cache(self) -> None:
+        self.run_when_idle("reset_prefix_cache", lambda loop: loop.scheduler.pool.evict_unused())
+
+    def close(self, *, patient: bool = True) -> None:
+        """Ends unfinished requests with an error, and frees the device's memory."""
+        if not self._closing:
+            self._closing = True
+            self.inbox.put(Stop())
+        if not self.in_engine_thread:
+            self._thread.join(None if patient and not self.hosts.job else PATIENCE_SECONDS)
+
+    def join(self) -> None:
+        """Waits until the engine is closed, by process 0 on several hosts. Raises if it failed."""
+        self._thread.join()
+        if not isinstance(self.inbox.failure, EngineClosedError):
+            self.inbox.check()
+
+    @property
+    def in_engine_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def send(
         self,
-        weights: Weights,
-        buckets: Buckets,
-        *,
-        pages: int,
-        max_model_len: int,
-        observer: RoundObserver | None = None,
+        caller: int | None,
+        outbox: Outbox,
+        what: str | None,
+        describe: Callable[[], Any],
+        command: Callable[[int], Command],
     ) -> None:
-        self.caches = weights.allocate_caches(pages)
-        self.programs = Programs(
-            weights, self.caches, max_model_len, rounds=buckets.rounds, with_trees=bool(observer)
-        )
-        self.policy = BudgetPolicy([shape.budget for shape in buckets.shapes], buckets.rounds)
-        self.drafted_rows = self.accepted_drafts = 0  # over all rounds that had a tree
-        self._weights, self._buckets, self._observer = weights, buckets, observer
-        self._pages, self._max_model_len = pages, max_model_len
-        self._seeds = shared_random()
-        self._prepared: set[tuple[int, bool]] = set()
-        self._times = SharedTimes[tuple[Workload, int]]()
-        self._clear()
+        """Sends `command(caller)` once all hosts agree on `what`. None makes a new caller.
 
-    def request(self, prompt_ids: list[int], params: SamplingParams) -> Sequence:
-        longest = min(len(prompt_ids) + params.max_tokens, self._max_model_len)
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        return Sequence(prompt_ids, params, pages_needed=pages_for(longest), seed=seed)
+        Only process 0's inbox counts. The other hosts just listen for the results.
+        """
+        with self._calling:
+            self.inbox.check()
+            is_new = caller is None
+            number = next(self._callers)  # with every call, so that a mismatch keeps hosts in step
+            caller = number if caller is None else caller
+            if is_new:
+                self.inbox.register(caller, outbox)
+            message = command(caller)
+            try:
+                if what is not None:
+                    self.hosts.agree(what, lambda: [caller, describe()], self.inbox.check)
+            except BaseException:
+                if is_new:
+                    self.inbox.finish(caller)
+                raise
+            if self.hosts.leads:
+                self.inbox.put(message)
 
-    def submit(self, request: Sequence) -> None:
-        # It stays on until the engine is idle, so the order in which rows end compiles nothing.
-        self._sampled |= request.params.temperature > 0 or request.params.logprobs
-        self.scheduler.waiting.append(request)
-
-    def step(self) -> None:
-        """Advances every submitted request that has a slot. Tokens may arrive a step later."""
+    def _run(self) -> None:
         try:
-            self._step()
-        except BaseException:
-            # The step may have donated its buffers, or advanced rows without reporting them.
-            for request in (*self.scheduler.running.values(), *self.scheduler.waiting):
-                request.abort(RuntimeError("an error in another call interrupted this request"))
-            self._clear()
-            if any(pages.is_deleted() for pages in jax.tree.leaves(self.caches)):
-                self.caches = self._weights.allocate_caches(self._pages)
-            raise
+            while True:
+                for command in self._next_commands():
+                    self._accept(command)
+                self._release_held()
+                self._step()
+        except BaseException as error:
+            self._end(error)
+
+    def _next_commands(self) -> list[Command]:
+        idle = self.loop.idle and not self._held
+
+        def while_waiting() -> None:
+            self.inbox.check()
+            if idle and self._closing:  # a busy follower goes on, or process 0 would hang
+                raise EngineClosedError
+
+        take = partial(self.inbox.take, wait=idle)
+        return self.hosts.decide(take, while_waiting, commands.to_json, commands.from_json)
+
+    def _accept(self, command: Command) -> None:
+        if isinstance(command, Stop):
+            raise EngineClosedError
+        if isinstance(command, Abort):  # at once, and again in its turn for what is still held
+            self.loop.abort(*command)
+        self._held.append(command)
+
+    def _release_held(self) -> None:
+        while self._held and (self.loop.idle or not isinstance(self._held[0], RunTask)):
+            match self._held.popleft():
+                case Submit(caller, first_index, requests):
+                    for index, request in enumerate(requests, first_index):
+                        self.loop.add(caller, index, *request)
+                case Abort(caller, index):
+                    self.loop.abort(caller, index)
+                    if index is None:
+                        self.inbox.finish(caller)
+                case RunTask(caller):
+                    self._run_task(caller)
+
+    def _run_task(self, caller: int) -> None:
+        self.inbox.check()
+        task = self.inbox.outboxes[caller].task
+        assert task is not None
+        try:
+            self.inbox.finish(caller, task(self.loop))
+        except Exception as error:
+            if self.hosts.job:
+                raise
+            self.inbox.finish(caller, error=error)
 
     def _step(self) -> None:
-        self._release_finished()
-        for slot in self.scheduler.admit():
-            self._prefilling[slot] = None, 0
-        if self.scheduler.running:
-            self._prepare()
-        already_sent = len(self._pipeline.steps)
-        for slot in list(self._prefilling):
-            self._pipeline.dispatch(partial(self._prefill_chunk, slot))
-        if any(map(self._needs_another_round, self._decoding)):
-            self._pipeline.dispatch(self._round)
-        self._collect(leave=int(len(self._pipeline.steps) > already_sent))
-        self._release_finished()
-        if self._times.due:
-            self._share_times()
+        try:
+            self.loop.step()
+        except Exception as error:
+            # One host cannot recover alone: the others have gone on, or hang in a collective.
+            if self.hosts.job or isinstance(error, EngineClosedError):
+                raise
+            self.loop.recover(error)
 
-    def _clear(self) -> None:
-        self.scheduler = Scheduler(self._buckets.max_num_seqs, self._pages)
-        self._pipeline = Pipeline[_Step](self._clock)
-        # Each is a batch of one, with its count of cached tokens, until its prompt is done.
-        self._prefilling: dict[int, tuple[Rows | None, int]] = {}
-        self._decoding: dict[int, Sequence] = {}  # the slots that may be running in `_batch`
-        self._batch: Rows | None = None
-        self._sampled = False
+    def _deliver(self, caller: int, deltas: list[Delta]) -> None:
+        if (outbox := self.inbox.outboxes.get(caller)) is not None:
+            outbox.deliver(deltas)
 
-    def _release_finished(self) -> None:
-        for slot in self.scheduler.release_finished():
-            self._prefilling.pop(slot, None)
-            if self._decoding.pop(slot, None):
-                # The host ended this request, so its row would go on writing to the freed pages.
-                # The round on its way may still do so, but that runs before their next owner.
-                self._place(slot, self.programs.new_rows([None]))
-        if not self.scheduler.running:
-            self._collect()
-            if not self.scheduler.waiting:
-                self._batch, self._sampled = None, False
+    def _end(self, error: BaseException) -> None:
+        if (job := self.hosts.job) is not None and not isinstance(error, EngineClosedError):
+            error = job.fail(f"{type(error).__name__}: {error}")
+        self.inbox.shut(error)
+        if self._watchdog is not None:
+            self._watchdog.stop()
+        if isinstance(error, EngineClosedError):
+            self.hosts.leave()
+            self.loop.runner.release()
+            atexit.unregister(self._close_at_exit)
 
-    def _prepare(self) -> None:
-        """Widens the batch to hold every running request, and compiles what it could need."""
-        narrow = 0 if self._batch is None else len(self._batch.status)
-        size, programs = (
-            max(narrow, self._buckets.batch_for(max(self.scheduler.running))),
-            self.programs,
-        )
-        if (size, self._sampled) not in self._prepared:
-            self._collect()  # a round that ended while this compiles would seem to take no time
-            shapes = self._buckets.shapes_for(size)
-            programs.prepare(size, self._buckets.chunks, shapes, sampled=self._sampled)
-            programs.finish_compiling()
-            self._prepared.add((size, self._sampled))
-        if size > narrow:
-            wide = programs.new_rows([None] * size)
-            self._batch = wide if self._batch is None else programs.insert(wide, 0, self._batch)
+    def _check_job(self) -> None:
+        if self.hosts.job is not None and (failure := self.hosts.job.failure()) is not None:
+            raise failure
 
-    def _place(self, slot: int, row: Rows) -> None:
-        assert self._batch is not None
-        self._batch = self.programs.insert(self._batch, slot, row)
+    def _check_still_wanted(self) -> None:
+        self.inbox.check()
+        if self._closing and not self.hosts.job:
+            raise EngineClosedError
 
-    def _prefill_chunk(self, slot: int) -> _Step:
-        request, (row, cached) = self.scheduler.running[slot], self._prefilling.pop(slot)
-        chunk = self._buckets.chunk_for(len(request.prompt_ids) - cached)
-        state = DecodeState(self.caches, row or self.programs.new_rows([request]))
-        (self.caches, row), reports, _ = self.programs.run(state, chunk, sampled=self._sampled)
-        reports.copy_to_host_async()
-        if cached + chunk < len(request.prompt_ids):
-            self._prefilling[slot] = row, cached + chunk
-        else:
-            self._place(slot, row)
-            self._decoding[slot] = request
-        return _Step({0: request}, reports)
-
-    def _needs_another_round(self, slot: int) -> bool:
-        """Whether it is likely to outlast the steps on their way. If not, a round may be wasted."""
-        request = self._decoding[slot]
-        made, expected = len(request.output_ids), 0
-        for step in self._pipeline.steps:
-            if request in step.requests.values():
-                rate = (made - 1) / request.rounds if step.budget and request.rounds else 1
-                expected += int(rate * len(step.reports))
-        return expected < self._tokens_left(request)
-
-    def _tokens_left(self, request: Sequence) -> int:
-        room = self._max_model_len - len(request.prompt_ids)
-        return min(request.params.max_tokens, room) - len(request.output_ids)
-
-    def _round(self) -> _Step:
-        assert self._batch is not None
-        size = len(self._batch.status)
-        contexts = [len(r.prompt_ids) + len(r.output_ids) for r in self._decoding.values()]
-        workload = workload_of((size, self._sampled), contexts)
-        shapes = {shape.budget: shape for shape in self._buckets.shapes_for(size)}
-        budget = self.policy.choose(workload, list(shapes))
-        (self.caches, self._batch), reports, result = self.programs.run(
-            DecodeState(self.caches, self._batch), shapes[budget], sampled=self._sampled
-        )
-        reports.copy_to_host_async()
-        return _Step(dict(self._decoding), reports, budget, workload, result)
-
-    def _collect(self, leave: int = 0) -> None:
-        while len(self._pipeline.steps) > leave:
-            self._read(*self._pipeline.collect(lambda step: read_reports(step.reports)))
-
-    def _read(self, step: _Step, report: StepReport, seconds: float) -> None:
-        live, rows, result = _live(step), report.rows(), jax.device_get(step.result)
-        if live and step.budget is not None and step.workload is not None:
-            self._count_acceptance(step.budget, report, live)
-            # Rounds in which every row had ended are cheap, and would flatter their budget.
-            rounds = max(len(rows[row].counts) for row in live)
-            if rounds == len(step.reports) and len(self._buckets.shapes) > 1:
-                self._times.add((step.workload, step.budget), seconds / rounds)
-        for row, request in live.items():
-            if rows[row].status not in (Status.PREFILL, Status.RUNNING):
-                self._decoding = {s: r for s, r in self._decoding.items() if r is not request}
-            rounds = _record(request, rows[row])
-            if step.budget is None:
-                request.prefill_seconds += seconds
-                continue
-            request.round_seconds += seconds
-            for index in range(rounds):
-                request.rounds += 1
-                if self._observer is not None and result is not None:
-                    self._observer(request, jax.tree.map(itemgetter((index, row)), result))
-
-    def _count_acceptance(self, budget: int, report: StepReport, live: dict[int, Sequence]) -> None:
-        if budget:
-            self.accepted_drafts += report.accepted_drafts(list(live))
-            self.drafted_rows += report.uncut_rounds(list(live))
-        if len(self._buckets.shapes) > 1:
-            left = {row: self._tokens_left(request) for row, request in live.items()}
-            rows = pacing_rows(left, others_wait=bool(self.scheduler.waiting))
-            for nodes in report.accepted_nodes(rows):
-                self.policy.add_nodes(budget, nodes)
-
-    def _share_times(self) -> None:
-        if self._times.needs_idle_devices:
-            self._collect()
-            jax.block_until_ready((self.caches, self._batch))
-        for (workload, budget), seconds in self._times.share():
-            self.policy.add_time(workload, budget, seconds)
-
-    def _clock(self) -> float:
-        """Wall time that stands still while a program compiles."""
-        return time.perf_counter() - self.programs.compile_seconds
-
-
-def _live(step: _Step) -> dict[int, Sequence]:
-    return {row: request for row, request in step.requests.items() if not request.finish_reason}
-
-
-def _record(request: Sequence, report: RowReport) -> int:
-    """Returns the passes that the request used. A stop string makes the later ones void."""
-    before = len(request.output_ids)
-    request.output_ids += report.tokens
-    if request.params.logprobs:
-        request.logprobs += report.logprobs
-    request.finish_reason = request.finish_reason or _FINISH_REASONS.get(report.status)
-    if request.on_tokens is not None:
-        request.on_tokens(request)
-    if (kept := len(request.output_ids) - before) < len(report.tokens):
-        return bisect_left(list(accumulate(report.counts)), kept) + 1
-    if report.status == Status.NON_FINITE:
-        position = len(request.prompt_ids) + len(request.output_ids)
-        problem = f"the target's logits for position {position} are NaN or infinite"
-        request.abort(NonFiniteLogitsError(f"{problem}; the weights may be damaged"))
-    return len(report.counts)
+    def _close_at_exit(self) -> None:
+        if (job := self.hosts.job) is not None and (error := getattr(sys, "last_exc", None)):
+            job.fail(f"{type(error).__name__}: {error}")
+        self.close()
+        if self._watchdog is not None:
+            self._watchdog.stop()

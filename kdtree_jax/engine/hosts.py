@@ -1,55 +1,90 @@
-"""Keeps several hosts in step: all must launch the same programs on the same inputs."""
+"""Keeps the engines of several hosts in step: all must launch the same programs.
 
-import random
-import secrets
-from collections.abc import Iterator
+Every host runs the same scheduler on the same commands. Process 0 decides all that depends on
+timing or chance, and the others follow it.
+"""
 
-import jax
-import numpy as np
-from jax.experimental import multihost_utils
+import hashlib
+import json
+from collections.abc import Callable
+from itertools import count
+from typing import Any
 
-_MOST_ROUNDS_UNSHARED = 32
+from kdtree_jax.engine.job import Job
+from kdtree_jax.errors import UserError
+
+_ENGINES = count()  # every process makes its engines in the same order
+_CLOSED = "closed"
 
 
-def shared_random() -> random.Random:
-    """A new stream for each call, the same on all hosts."""
-    words = np.frombuffer(secrets.token_bytes(16), np.int32)
-    return random.Random(_from_first_host(words).tobytes())
+def _same(value: Any) -> Any:
+    return value
 
 
-class SharedTimes[Label]:
-    """Gives every host the first one's round times, so that all choose the same budgets.
-
-    Sharing stalls the devices, so with several hosts it soon becomes rare.
-    """
+class Hosts:
+    """On a single host, nothing is sent. The `while_waiting` arguments may raise to end a wait."""
 
     def __init__(self) -> None:
-        self.needs_idle_devices = _several_hosts()
-        self._labels: list[Label] = []
-        self._seconds: list[float] = []
-        self._interval = 4 if self.needs_idle_devices else 1
+        self.job = Job.of_several_hosts()
+        self.leads = self.job is None or self.job.process == 0
+        self._name = f"engine{next(_ENGINES)}" if self.job else ""
+        self._decisions = count()
+        self._calls = count()
 
-    def add(self, label: Label, seconds: float) -> None:
-        self._labels.append(label)
-        self._seconds.append(seconds)
+    def decide[T](
+        self,
+        choose: Callable[[], T],
+        while_waiting: Callable[[], None],
+        to_json: Callable[[T], Any] = _same,
+        from_json: Callable[[Any], T] = _same,
+    ) -> T:
+        """Process 0's result of `choose`, which runs only there. For the engine thread."""
+        if (job := self.job) is None:
+            return choose()
+        # Each follower gets a copy, so that it can delete it.
+        folder = f"{self._name}/decision{next(self._decisions)}"
+        if not self.leads:
+            record = job.get(f"{folder}/{job.process}", while_waiting)
+            job.delete(f"{folder}/{job.process}")
+            return from_json(record)
+        decision = choose()
+        record = to_json(decision)
+        for process in range(1, job.processes):
+            job.put(f"{folder}/{process}", record)
+        return decision
 
-    @property
-    def due(self) -> bool:
-        return len(self._labels) >= self._interval
+    def agree(
+        self, what: str, describe: Callable[[], Any], while_waiting: Callable[[], None]
+    ) -> None:
+        """Waits for every process to come here, and raises on all of them unless they describe
+        the same thing. For one caller at a time."""
+        if (job := self.job) is None:
+            return
+        text = json.dumps([what, describe()], sort_keys=True, default=str)
+        number = self._post(job, hashlib.sha256(text.encode()).hexdigest())
+        digests = [job.get(self._key(number, each), while_waiting) for each in range(job.processes)]
+        if number:
+            job.delete(self._key(number - 1, job.process))  # everyone has read that one by now
+        if _CLOSED in digests:
+            raise UserError(
+                f"process {digests.index(_CLOSED)} has closed its engine or ended; "
+                "every process must make the same calls"
+            )
+        if odd := [process for process, digest in enumerate(digests) if digest != digests[0]]:
+            raise UserError(
+                f"process {odd[0]} and process 0 differ in their {what}; "
+                "every process must make the same calls, in the same order"
+            )
 
-    def share(self) -> Iterator[tuple[Label, float]]:
-        labels, seconds, self._labels, self._seconds = self._labels, self._seconds, [], []
-        if self.needs_idle_devices:
-            self._interval = min(2 * self._interval, _MOST_ROUNDS_UNSHARED)
-            # One size, so that the exchange compiles once.
-            padded = np.resize(np.array(seconds, np.float32), 2 * _MOST_ROUNDS_UNSHARED)
-            seconds = _from_first_host(padded).tolist()
-        return zip(labels, seconds, strict=False)
+    def leave(self) -> None:
+        """So that the others do not wait for a call that will never come."""
+        if self.job is not None:
+            self._post(self.job, _CLOSED)
 
+    def _post(self, job: Job, digest: str) -> int:
+        number = next(self._calls)
+        job.put(self._key(number, job.process), digest)
+        return number
 
-def _several_hosts() -> bool:
-    return jax.distributed.is_initialized() and jax.process_count() > 1
-
-
-def _from_first_host(values: np.ndarray) -> np.ndarray:
-    return np.asarray(multihost_utils.broadcast_one_to_all(values)) if _several_hosts() else values
+    def _key(self, number: int, process: int) -> str:
+        return f"{self._name}/call{number}/{process}"

@@ -8,17 +8,28 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int32
 
-from kdtree_jax.decode.state import Rows, Status, window
+from kdtree_jax.decode.state import Status
+from kdtree_jax.layers.sampler import Choice
 
 Report = Int32[Array, "B 2+3*N"]
 Reports = Int32[Array, "passes B 2+3*N"]
+
+
+def make_report(
+    status: Int32[Array, "B"], counts: Int32[Array, "B"], choice: Choice, path: Int32[Array, "B N"]
+) -> Report:
+    """The first `counts` of each row's N choices were emitted."""
+    logprobs = jnp.zeros_like(path)
+    if choice.logprobs is not None:
+        logprobs = lax.bitcast_convert_type(choice.logprobs, jnp.int32)
+    return jnp.column_stack([status, counts, choice.tokens, path, logprobs])
 
 
 class RowReport(NamedTuple):
     """All that one row did in a step."""
 
     status: int
-    counts: list[int]  # of new tokens, in each pass up to the one that ended the row
+    counts: list[int]  # of new tokens in each pass; 0 where it had ended or was waiting
     tokens: list[int]
     logprobs: list[float]  # zeros from a step without the sampler
 
@@ -26,24 +37,28 @@ class RowReport(NamedTuple):
 class StepReport:
     """Reads all passes at once. Row by row and round by round, the host could not keep up."""
 
-    def __init__(self, reports: np.ndarray) -> None:
-        self._statuses, self._counts = reports[..., 0], reports[..., 1]
-        self._tokens, self._paths, logprobs = np.split(reports[..., 2:], 3, -1)
+    def __init__(self, reports: Reports) -> None:
+        """Waits for their step."""
+        columns = np.asarray(reports)
+        self._statuses = columns[..., 0]
+        self._counts = columns[..., 1]
+        self._tokens, self._paths, logprobs = np.split(columns[..., 2:], 3, -1)
         self._logprobs = logprobs.view(np.float32)
         self._emitted = np.arange(self._tokens.shape[-1]) < self._counts[..., None]
 
     def rows(self) -> list[RowReport]:
         emitted = self._emitted.swapaxes(0, 1)
-        tokens, logprobs = (
-            a.swapaxes(0, 1)[emitted].tolist() for a in (self._tokens, self._logprobs)
-        )
-        passes = 1 + (self._statuses[:-1] == Status.RUNNING).sum(0)
+        tokens = self._tokens.swapaxes(0, 1)[emitted].tolist()
+        logprobs = self._logprobs.swapaxes(0, 1)[emitted].tolist()
         spans = pairwise([0, *self._counts.sum(0).cumsum().tolist()])
-        columns = self._statuses[-1].tolist(), self._counts.T.tolist(), passes.tolist(), spans
+        columns = zip(self._statuses[-1].tolist(), self._counts.T.tolist(), spans, strict=True)
         return [
-            RowReport(status, counts[:ran], tokens[start:end], logprobs[start:end])
-            for status, counts, ran, (start, end) in zip(*columns, strict=True)
+            RowReport(status, counts, tokens[start:end], logprobs[start:end])
+            for status, counts, (start, end) in columns
         ]
+
+    def ran_every_round(self, rows: list[int]) -> bool:
+        return bool(self._counts[-1, rows].any())
 
     def accepted_nodes(self, rows: list[int]) -> list[list[int]]:
         """In each pass, of those `rows` that no stop or limit cut short. Roots are among them."""
@@ -53,21 +68,7 @@ class StepReport:
         ]
 
     def uncut_rounds(self, rows: list[int]) -> int:
-        return int((self._statuses[:, rows] == Status.RUNNING).sum())
+        return int((self._emitted[:, rows, 0] & (self._statuses[:, rows] == Status.RUNNING)).sum())
 
     def accepted_drafts(self, rows: list[int]) -> int:
         return int(self._emitted[:, rows, 1:].sum())
-
-
-def make_report(rows: Rows, counts: Int32[Array, "B"], path: Int32[Array, "B N"]) -> Report:
-    """Of the last `counts` tokens of each row."""
-    newest = rows.prompt_lengths + rows.output_lengths - counts, counts, path.shape[1]
-    logprobs = jnp.zeros_like(path)
-    if rows.logprobs is not None:
-        logprobs = lax.bitcast_convert_type(window(rows.logprobs, *newest), jnp.int32)
-    return jnp.column_stack([rows.status, counts, window(rows.tokens, *newest), path, logprobs])
-
-
-def read_reports(reports: Reports) -> StepReport:
-    """Waits for their step."""
-    return StepReport(np.asarray(reports))

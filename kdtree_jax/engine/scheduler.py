@@ -1,39 +1,194 @@
-"""Gives batch slots and cache pages to requests, first come first served."""
+"""Gives slots and pages to sequences, and plans each step. It has no clock and no device.
 
-from collections import deque
+The device runs steps in the order of their plans. So a page counts as written once it is planned,
+and may get a new owner while a step that uses it is still on its way.
+"""
+
+from bisect import insort
+from collections import Counter, deque
+from collections.abc import Iterator
 from itertools import count
+from operator import attrgetter
 
+from kdtree_jax.engine.pages import PagePool
+from kdtree_jax.engine.plan import Start, StepPlan, Tile
 from kdtree_jax.engine.sequence import Sequence
+from pallas_kernels.attention.geometry import PAGE_SIZE
 
 
 class Scheduler:
-    """A request waits until it can have every page that it could need, so none stalls halfway."""
+    """The free pages always cover every running sequence's prefill and its next round.
 
-    def __init__(self, slots: int, pages: int) -> None:
-        self.waiting: deque[Sequence] = deque()
-        self.running: dict[int, Sequence] = {}
-        self.free_pages = list(range(pages))
-        self._slots = slots
+    Args:
+        tiles_a_step: the prefill budget, in pages.
+        round_tokens: the most that one round adds to a sequence.
+        lookahead: the most that the steps in flight and the next one add.
+    """
 
-    def admit(self) -> list[int]:
-        """Starts the requests that fit, in the lowest free slots, and returns those slots."""
-        started = []
-        while self.waiting and len(self.running) < self._slots:
-            request = self.waiting[0]
-            if request.finish_reason is None:
-                if request.pages_needed > len(self.free_pages):
-                    break
-                slot = next(slot for slot in count() if slot not in self.running)
-                request.pages = [self.free_pages.pop() for _ in range(request.pages_needed)]
-                self.running[slot] = request
-                started.append(slot)
-            self.waiting.popleft()
-        return started
+    def __init__(
+        self, *, slots: int, pages: int, tiles_a_step: int, round_tokens: int, lookahead: int
+    ) -> None:
+        self.pool = PagePool(pages)
+        self.running: list[Sequence] = []  # oldest first
+        self.waiting: dict[int, deque[Sequence]] = {}  # by caller, oldest first
+        self._free_slots = list(reversed(range(slots)))
+        self._tiles_a_step = tiles_a_step
+        self._round_tokens = round_tokens
+        self._lookahead = lookahead
+        self._arrivals = count()
 
-    def release_finished(self) -> list[int]:
-        """Takes back the slots and pages of finished requests, and returns those slots."""
-        slots = [slot for slot, request in self.running.items() if request.finish_reason]
-        for request in map(self.running.pop, slots):
-            self.free_pages += request.pages
-            request.pages = []
-        return slots
+    @property
+    def idle(self) -> bool:
+        return not self.running and not self.waiting
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        self.waiting.setdefault(sequence.caller, deque()).append(sequence)
+
+    def extend(self, sequence: Sequence, token_ids: list[int]) -> None:
+        """Records output, and caches the pages that it filled. The newest token has no entry."""
+        sequence.token_ids += token_ids
+        self._publish(sequence, (len(sequence.token_ids) - 1) // PAGE_SIZE)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.slot is None:
+            self._leave_queue(sequence)
+        else:
+            self._release(sequence)
+
+    def schedule(self) -> StepPlan:
+        while self._spare_pages() < 0:
+            self._preempt(self.running[-1])
+        self._admit()
+        plan = StepPlan()
+        self._plan_prefill(plan)
+        self._plan_decode(plan)
+        return plan
+
+    def _spare_pages(self) -> int:
+        owed = sum(sequence.pages_lacking(self._round_tokens) for sequence in self.running)
+        return self.pool.free - owed
+
+    def _admit(self) -> None:
+        """The caller with the fewest running goes next. Nobody overtakes it, so none starves."""
+        held = Counter(sequence.caller for sequence in self.running)
+        while self.waiting:
+            caller = min(self.waiting, key=lambda c: (held[c], self.waiting[c][0].arrival))
+            sequence = self.waiting[caller][0]
+            if self._free_slots and self._pages_to_admit(sequence) <= self._spare_pages():
+                self._leave_queue(sequence)
+                sequence.slot = self._free_slots.pop()
+                insort(self.running, sequence, key=attrgetter("arrival"))
+                self._take_cached_pages(sequence)
+                held[caller] += 1
+                continue
+            # A caller with two more than this one makes room. With one more, they would only swap.
+            victim = max(self.running, key=lambda each: (held[each.caller], each.arrival))
+            if held[victim.caller] < held[caller] + 2:
+                return
+            self._preempt(victim)
+            held[victim.caller] -= 1
+
+    def _pages_to_admit(self, sequence: Sequence) -> int:
+        shared = sum(map(self.pool.in_use, self._cached_pages(sequence)))
+        return sequence.pages_lacking(self._round_tokens) - shared
+
+    def _plan_prefill(self, plan: StepPlan) -> None:
+        """Half of the budget goes to the oldest prompt, and the rest to the shortest ones."""
+        last_tiles: dict[bytes, int] = {}
+        prefilling = [sequence for sequence in self.running if not sequence.decoding]
+        for oldest in prefilling[:1]:
+            self._prefill(oldest, plan, max(self._tiles_a_step // 2, 1), last_tiles)
+        for sequence in sorted(prefilling, key=lambda each: each.last_page - len(each.pages)):
+            self._prefill(sequence, plan, self._tiles_a_step, last_tiles)
+
+    def _prefill(
+        self, sequence: Sequence, plan: StepPlan, budget: int, last_tiles: dict[bytes, int]
+    ) -> None:
+        """Looks for each page just before computing it, so a shared prefix is computed once.
+
+        `last_tiles` has the prompts that end in this pass, by hash. An equal one needs no tile.
+        """
+        while not sequence.decoding:
+            self._take_cached_pages(sequence)
+            page = len(sequence.pages)
+            last = page == sequence.last_page
+            tile = last_tiles.get(sequence.page_hash(page)) if last else None
+            if tile is not None:
+                self._count_cached(sequence, len(sequence.page_tokens(page)))
+            elif len(plan.tiles) < budget:
+                tile = len(plan.tiles)
+                plan.tiles.append(Tile(sequence, page))
+            else:
+                return
+            sequence.pages.append(self.pool.allocate())
+            self._publish(sequence, min(page + 1, len(sequence.token_ids) // PAGE_SIZE))
+            if last:
+                last_tiles[sequence.page_hash(page)] = tile
+                plan.starts.append(Start(sequence, tile))
+                sequence.decoding = True
+                sequence.passes_in_flight = 1
+
+    def _plan_decode(self, plan: StepPlan) -> None:
+        """Grants pages for the steps in flight too, if there are enough for all. Otherwise a row
+        that runs ahead of its pages waits on the device until the host has caught up."""
+        plan.decodes = [
+            sequence
+            for sequence in self.running
+            if sequence.decoding and sequence.passes_in_flight < sequence.tokens_left
+        ]
+        for sequence in plan.decodes:
+            self._grant(sequence, sequence.pages_lacking(self._round_tokens))
+        wanted = [sequence.pages_lacking(self._lookahead) for sequence in plan.decodes]
+        if any(wanted) and sum(wanted) <= self._spare_pages():
+            for sequence, pages in zip(plan.decodes, wanted, strict=True):
+                self._grant(sequence, pages)
+
+    def _grant(self, sequence: Sequence, pages: int) -> None:
+        for _ in range(pages):
+            sequence.pages.append(self.pool.allocate())
+
+    def _cached_pages(self, sequence: Sequence) -> Iterator[int]:
+        """The run of pages in the prefix cache that follows those which it has."""
+        for index in range(len(sequence.pages), sequence.last_page):
+            if (page := self.pool.prefix_cache.find(sequence.page_hash(index))) is None:
+                return
+            yield page
+
+    def _take_cached_pages(self, sequence: Sequence) -> None:
+        for page in self._cached_pages(sequence):
+            self.pool.share(page)
+            sequence.pages.append(page)
+            sequence.published_pages += 1
+            self._count_cached(sequence, PAGE_SIZE)
+
+    def _count_cached(self, sequence: Sequence, tokens: int) -> None:
+        if not sequence.preemptions:  # after one, it mostly finds what it computed itself
+            sequence.cached_tokens += tokens
+
+    def _publish(self, sequence: Sequence, full_pages: int) -> None:
+        for index in range(sequence.published_pages, full_pages):
+            self.pool.prefix_cache.add(sequence.page_hash(index), sequence.pages[index])
+            sequence.published_pages += 1
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """It resumes with its output so far as part of its prompt."""
+        self._release(sequence)
+        sequence.preemptions += 1
+        self.waiting.setdefault(sequence.caller, deque()).appendleft(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        assert sequence.slot is not None
+        self.running.remove(sequence)
+        self._free_slots.append(sequence.slot)
+        self.pool.release(sequence.pages)
+        sequence.slot = None
+        sequence.pages = []
+        sequence.published_pages = sequence.passes_in_flight = 0
+        sequence.decoding = False
+
+    def _leave_queue(self, sequence: Sequence) -> None:
+        queue = self.waiting[sequence.caller]
+        queue.remove(sequence)
+        if not queue:
+            del self.waiting[sequence.caller]

@@ -1,28 +1,71 @@
-"""One prompt on its way through the engine."""
+"""The engine thread's record of one request. No other thread sees it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+
+from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.engine.prefix_cache import first_hash, next_hash
+from kdtree_jax.layers.cache import pages_for
+from pallas_kernels.attention.geometry import PAGE_SIZE
 
 
 @dataclass(eq=False)
 class Sequence:
-    prompt_ids: list[int]
-    params: Any  # a SamplingParams; not imported, so that scheduling needs no JAX
-    pages_needed: int
-    seed: int = 0
-    # Called after new tokens arrive. It may cut the output short and finish the request.
-    on_tokens: Callable[["Sequence"], None] | None = None
-    pages: list[int] = field(default_factory=list)
-    output_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    finish_reason: str | None = None
-    error: Exception | None = None
-    rounds: int = 0
-    prefill_seconds: float = 0.0
-    round_seconds: float = 0.0
+    caller: int
+    index: int  # among its caller's requests
+    params: SamplingParams  # with a seed
+    token_ids: list[int]  # the prompt, then the output that the host has read
+    prompt_length: int
+    max_length: int  # of `token_ids`
+    arrival: int = 0
 
-    def abort(self, error: Exception | None = None) -> None:
-        """Safe from any thread or finaliser: the engine frees its slot at its next step."""
-        if self.finish_reason is None:
-            self.error, self.finish_reason = error, "abort"
+    # While it runs:
+    slot: int | None = None
+    pages: list[int] = field(default_factory=list)
+    published_pages: int = 0  # the first ones, which are full and never written again
+    decoding: bool = False  # all its prefill has been sent to the device
+    passes_in_flight: int = 0  # sent but not read; each gives a token or more
+
+    rounds: int = 0
+    cached_tokens: int = 0
+    preemptions: int = 0
+    prefill_seconds: float = 0.0
+    _hashes: list[bytes] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, caller: int, index: int, prompt_ids: list[int], params: SamplingParams, context: int
+    ) -> "Sequence":
+        max_length = min(len(prompt_ids) + params.max_tokens, context)
+        return cls(caller, index, params, list(prompt_ids), len(prompt_ids), max_length)
+
+    @property
+    def output_length(self) -> int:
+        return len(self.token_ids) - self.prompt_length
+
+    @property
+    def tokens_left(self) -> int:
+        return self.max_length - len(self.token_ids)
+
+    @property
+    def last_page(self) -> int:
+        """Prefill always computes this one, since the next token comes from its last state."""
+        return (len(self.token_ids) - 1) // PAGE_SIZE
+
+    def pages_lacking(self, new_tokens: int) -> int:
+        """To cache its tokens and this many more. The very last token is never cached."""
+        entries = len(self.token_ids) + max(min(new_tokens, self.tokens_left - 1), 0)
+        return max(pages_for(entries) - len(self.pages), 0)
+
+    def page_tokens(self, page: int) -> list[int]:
+        return self.token_ids[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
+
+    def page_hash(self, page: int) -> bytes:
+        """Of its salt and all its tokens up to the end of its `page`th page, which may be short."""
+        chain = self._hashes
+        if not chain:
+            chain.append(first_hash(self.params.cache_salt))
+        while len(chain) <= min(page + 1, len(self.token_ids) // PAGE_SIZE):
+            chain.append(next_hash(chain[-1], self.page_tokens(len(chain) - 1)))
+        if page + 1 < len(chain):
+            return chain[page + 1]
+        return next_hash(chain[page], self.page_tokens(page))

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import dataclass
 
 import jax
+from jax.sharding import Mesh
 
 from kdtree_jax.decode.weights import Weights, kernel_backends
 from kdtree_jax.drafters import build_drafter
@@ -125,6 +126,10 @@ class Blueprint:
                 drafter = load_onto(reader, mesh, "Loading the drafter")
             reader = open_checkpoint(self.target_source, target)
             target = load_onto(reader, mesh, "Loading the target")
+        return self.prepared(target, drafter, mesh)
+
+    def prepared(self, target: Target, drafter: Drafter | None, mesh: Mesh) -> Weights:
+        """Of models that hold their arrays as a checkpoint does."""
         weights = Weights(target, drafter, mesh, self.stop_token_ids)
         if weights.on_gpu:  # a CPU has no launches to save, and its heap would keep the holes
             rearrange_weights(target, mesh)

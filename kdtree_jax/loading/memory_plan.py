@@ -71,13 +71,19 @@ class MemoryPlan:
         max_model_len: int | None,
         max_num_seqs: int,
         tokens_a_pass: int,
+        max_cache_tokens: int | None = None,
     ) -> "MemoryPlan":
         """`tokens_a_pass` is the most that the target runs at once."""
-        longest, shards = blueprint.target.config.max_positions, blueprint.target.runtime.shards
+        shards = blueprint.target.runtime.shards
         footprint = Footprint.of(blueprint, shards, tokens_a_pass)
-        pages, needed = footprint.pages_within(memory.limit), pages_for(max_model_len or 1)
+        pages = footprint.pages_within(memory.limit)
+        needed = pages_for(max_cache_tokens or max_model_len or 1)
         if pages < needed:
-            raise UserError(_refusal(blueprint, memory, footprint, needed, tokens_a_pass))
+            option = "max_model_len" if max_cache_tokens is None else "max_cache_tokens"
+            raise UserError(_refusal(blueprint, memory, footprint, needed, tokens_a_pass, option))
+        longest = blueprint.target.config.max_positions
+        if max_cache_tokens is not None:
+            return cls(memory, footprint, max_model_len or min(longest, max_cache_tokens), needed)
         if memory.fraction is None:
             modest = _CPU_CACHE_BYTES // (shards * footprint.per_token * PAGE_SIZE)
             pages = min(pages, max(needed, modest))
@@ -94,7 +100,8 @@ class MemoryPlan:
         return self.footprint.without_cache + self.cache_bytes
 
     def describe(self) -> str:
-        footprint, fraction = self.footprint, self.memory.fraction
+        footprint = self.footprint
+        fraction = self.memory.fraction
         share = "host memory" if fraction is None else f"{fraction:.0%} of the card"
         cache = f"{self.pages * PAGE_SIZE:,} tokens at {footprint.per_token:,} bytes"
         lines = [
@@ -116,12 +123,18 @@ class MemoryPlan:
 
 
 def _refusal(
-    blueprint: Blueprint, memory: DeviceMemory, footprint: Footprint, pages: int, tokens_a_pass: int
+    blueprint: Blueprint,
+    memory: DeviceMemory,
+    footprint: Footprint,
+    pages: int,
+    tokens_a_pass: int,
+    option: str,
 ) -> str:
+    """`option` is the one that asked for so many pages."""
     cache = pages * PAGE_SIZE * footprint.per_token
     fixes = []
     if fit := footprint.pages_within(memory.limit):
-        fixes.append(f"max_model_len {fit * PAGE_SIZE}")
+        fixes.append(f"{option} {fit * PAGE_SIZE}")
     if memory.fraction is not None:
         raised = memory.limit / memory.fraction * COMMAND_FRACTION
         if footprint.pages_within(raised) >= pages:

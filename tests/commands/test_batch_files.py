@@ -95,7 +95,7 @@ def test_results_come_in_order_and_resume_loses_and_doubles_nothing(batch, tmp_p
         assert len(results()) == 2  # they were flushed as they came
         raise KeyboardInterrupt
 
-    output, text, complete = tmp_path / "out.jsonl", "\n".join(LINES), EngineClient.complete
+    output, text, complete = tmp_path / "out.jsonl", "\n".join(LINES), EngineClient.results
     assert batch(text)[:2] == (0, "")
     clean = results()
     assert [(line["index"], line["id"]) for line in clean] == [
@@ -111,7 +111,7 @@ def test_results_come_in_order_and_resume_loses_and_doubles_nothing(batch, tmp_p
 
     output.unlink()
     with monkeypatch.context() as patch:
-        patch.setattr(EngineClient, "complete", interrupted_after_two)
+        patch.setattr(EngineClient, "results", interrupted_after_two)
         assert batch(text)[0] == 130
     output.write_bytes(output.read_bytes()[:-20])  # as a kill in mid-write would leave it
     assert batch(text, "--resume")[0] == 0

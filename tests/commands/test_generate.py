@@ -10,7 +10,7 @@ import pytest
 from kdtree_jax import SamplingParams
 from kdtree_jax.cli.show_tree import draw_round
 from kdtree_jax.decode.round import RoundResult
-from kdtree_jax.engine.engine import Engine
+from kdtree_jax.engine.call import Call
 from pallas_kernels import backends
 from ref.tree import build_tree
 from tests.support import commands, draws
@@ -21,10 +21,10 @@ from tests.support.commands import SMALL
 def prompt_of(run, toy_target, monkeypatch):
     """The ids that the engine is handed, without running it."""
 
-    def stop(_, request):
-        raise SystemExit(request.prompt_ids)
+    def stop(_, requests):
+        raise SystemExit(requests[0].prompt_ids)
 
-    monkeypatch.setattr(Engine, "submit", stop)
+    monkeypatch.setattr(Call, "submit", stop)
     return lambda *arguments, **stdin: run("--model", toy_target, *arguments, **stdin)[0]
 
 
@@ -121,9 +121,9 @@ def test_a_tree_is_drawn_with_its_accepted_path():
 
 
 def test_a_chat_session_keeps_its_history(run, toy_target, monkeypatch):
-    prompts, submit = [], Engine.submit
+    prompts, submit = [], Call.submit
     monkeypatch.setattr(
-        Engine, "submit", lambda self, r: submit(self, r) or prompts.append(r.prompt_ids)
+        Call, "submit", lambda self, r: submit(self, r) or prompts.append(r[0].prompt_ids)
     )
     typed = b"Hi\n\n" + b"x" * 500 + b"\nAnd?\r\n"
     status, out, err = run("--model", toy_target, "--chat", "--no-thinking", *SMALL, stdin=typed)

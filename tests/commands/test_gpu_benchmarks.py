@@ -70,7 +70,7 @@ def test_a_rounds_time_is_the_slower_of_host_and_device(host, period, monkeypatc
 
     driver._dispatch = dispatch
     monkeypatch.setattr(round_driver, "_time_when_ready", wait)
-    assert round_driver.Driver._pipelined(driver, None, None) == (None, period)
+    assert round_driver.Driver._pipelined(driver, None, None) == period
 
 
 def test_the_heap_baseline_builds_the_reference_tree():

@@ -1,12 +1,10 @@
-from dataclasses import replace
-
+import numpy as np
 import pytest
 
 from kdtree_jax import LLM
-from kdtree_jax.engine.buckets import Buckets
+from kdtree_jax.engine import buckets
 from kdtree_jax.loading.blueprint import Blueprint
-from kdtree_jax.loading.memory_plan import MemoryPlan
-from tests.support import drafters
+from tests.support import drafters, toy
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
 
 
@@ -21,21 +19,28 @@ def outputs(llm):
 
 
 @pytest.fixture(scope="session")
+def poisoned_target(outputs, tmp_path_factory):
+    """The fifth token of the second prompt's output embeds as NaN."""
+    tensors, poison = toy.target_tensors(), outputs[1][4]
+    assert poison not in PROMPTS[0] + outputs[0] + PROMPTS[1] + outputs[1][:4]
+    tensors["model.embed_tokens.weight"][poison] = np.nan
+    return toy.write_like_kimi(tmp_path_factory.mktemp("poisoned"), toy.TARGET, tensors)
+
+
+@pytest.fixture(scope="session")
 def scripted_llm(toy_target, toy_drafter, weights):
     """Makes an LLM whose drafter knows some outputs. It has too few pages for all its slots."""
 
-    def make(outputs, tree_budget=7, rounds=None, **proposals):
+    def make(outputs, tree_budget=7, rounds=None, weights=weights, **proposals):
         scripts = [prompt + output for prompt, output in zip(PROMPTS, outputs, strict=True)]
-        scripted, plan = drafters.scripted(weights, scripts, **proposals), MemoryPlan.make
+        scripted = drafters.scripted(weights, scripts, **proposals)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Blueprint, "load", lambda _: scripted)
-            patch.setattr(MemoryPlan, "make", lambda *a, **k: replace(plan(*a, **k), pages=7))
             if rounds is not None:
-                buckets = Buckets.make
-                patch.setattr(
-                    Buckets, "make", lambda *a, **k: replace(buckets(*a, **k), rounds=rounds)
-                )
-            return LLM(toy_target, toy_drafter, **PLAIN | {"tree_budget": tree_budget})
+                patch.setattr(buckets, "ONE_ROUND", rounds)
+                patch.setattr(buckets, "GPU_ROUNDS", rounds)
+            options = {"tree_budget": tree_budget, "max_cache_tokens": 7 * 64}
+            return LLM(toy_target, toy_drafter, **PLAIN | options)
 
     return make
 

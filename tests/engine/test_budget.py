@@ -156,10 +156,10 @@ def test_overlapped_steps_are_charged_their_own_time(blocking):
     assert charged == [seconds + 0.25 * blocking for seconds in durations[:-1]]
 
 
-def test_a_gpu_gets_long_chunks_for_long_prompts_and_small_trees_for_wide_batches():
+def test_a_gpu_gets_passes_that_fit_their_tokens_and_small_trees_for_wide_batches():
     shapes = {TreeShape(budget, budget, 8) for budget in GPU_BUDGETS}
     buckets = Buckets.make(shapes, context=8192, max_num_seqs=200, on_gpu=True)
-    assert [sizes.chunk_for(left) for left in (1, 512, 513, 8000)] == [128, 128, 2048, 2048]
+    assert [64 * buckets.tiles_for(live) for live in (1, 8, 9, 32)] == [128, 512, 1024, 2048]
     assert [buckets.shapes_for(batch)[-1].budget for batch in (32, 64, 200)] == [31, 15, 7]
     assert buckets.tokens_a_pass == 2048
-    assert Buckets.make(shapes, context=8192, max_num_seqs=1, on_gpu=False).chunks == (128,)
+    assert Buckets.make(shapes, context=8192, max_num_seqs=1, on_gpu=False).prefill_tiles == (2,)

@@ -1,3 +1,4 @@
+import json
 import warnings
 from dataclasses import replace
 
@@ -5,16 +6,15 @@ import jax
 import numpy as np
 import pytest
 
-from kdtree_jax import LLM, SamplingParams
+from kdtree_jax import LLM, SamplingParams, generate
 from kdtree_jax.config import EngineConfig
-from kdtree_jax.engine import engine
+from kdtree_jax.engine import loop
 from kdtree_jax.engine.buckets import Rounds
-from kdtree_jax.engine.engine import NonFiniteLogitsError
-from kdtree_jax.engine.programs import Programs
+from kdtree_jax.engine.delta import NonFiniteLogitsError
 from kdtree_jax.errors import UserError
 from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.device_memory import DeviceMemory
-from tests.support import drafters, toy
+from tests.support import commands, drafters, engines, probes, toy
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
 
 
@@ -132,6 +132,7 @@ def test_bad_requests_are_refused(llm, prompts, params, message):
         {"stop_token_ids": 5},
         {"ignore_eos": "no"},
         {"stop": [""]},
+        {"cache_salt": 5},
         {"topp": 1},
     ],
 )
@@ -151,6 +152,8 @@ def test_bad_sampling_settings_are_named(settings):
         {"tensor_parallel_size": 3},
         {"max_model_len": 401},
         {"max_num_seqs": 0},
+        {"max_cache_tokens": 99, "max_model_len": 100},
+        {"enable_prefix_caching": "no"},
         {"kernel_backend": "triton"},
         {"load_format": "pickle"},
         {"draft_rope_amplitude": float("nan")},
@@ -179,38 +182,31 @@ def test_auto_changes_no_output_and_drafts_from_a_current_context(scripted_llm, 
 
     def drafter_cache(llm):
         assert llm.generate([PROMPTS[1]], TWENTY)[0].token_ids == outputs[1]
-        return np.asarray(llm._client.engine.caches.drafter)
+        return engines.when_idle(llm, lambda loop: np.array(loop.runner.state.caches.drafter))
 
     auto, fixed = scripted_llm(outputs, tree_budget="auto"), scripted_llm(outputs)
     np.testing.assert_allclose(drafter_cache(auto), drafter_cache(fixed), atol=1e-4, rtol=0)
-    assert 0 < auto._client.engine.accepted_drafts < fixed._client.engine.accepted_drafts
+    accepted = [llm._client.engine.loop.counters.accepted_drafts for llm in (auto, fixed)]
+    assert 0 < accepted[0] < accepted[1]
     for prompt, output in zip(PROMPTS, outputs, strict=True):
         [completion] = auto.generate([prompt], TWENTY)
         assert (completion.token_ids, completion.stats.compile_seconds) == (output, 0)
 
 
 def test_auto_goes_by_the_slow_rows_once_nobody_waits(scripted_llm, outputs, monkeypatch):
-    calls, pacing_rows = [], engine.pacing_rows
+    calls, pacing_rows = [], loop.pacing_rows
 
     def spy(left, others_wait):
         calls.append((left, others_wait, pacing_rows(left, others_wait=others_wait)))
         return calls[-1][-1]
 
-    monkeypatch.setattr(engine, "pacing_rows", spy)
+    monkeypatch.setattr(loop, "pacing_rows", spy)
     auto, params = scripted_llm(outputs, tree_budget="auto"), replace(TWENTY, max_tokens=12)
     auto.generate(PROMPTS[:2], [TWENTY, params])
     assert calls[0] == ({0: 19, 1: 11}, False, [0])
     calls.clear()
     auto.generate([*PROMPTS[:2], PROMPTS[4]], [TWENTY, params, params])
     assert calls[0] == ({0: 19, 1: 11}, True, [1, 0])
-
-
-def test_a_round_is_sent_before_the_last_is_read_but_none_past_the_limit(llm, monkeypatch):
-    events, run, read = [], Programs.run, engine.read_reports
-    monkeypatch.setattr(Programs, "run", lambda *a, **k: events.append("send") or run(*a, **k))
-    monkeypatch.setattr(engine, "read_reports", lambda both: events.append("read") or read(both))
-    llm.generate([[1]], replace(TWENTY, max_tokens=4))
-    assert events == ["send", *["send", "read"] * 3, "read"]
 
 
 def test_several_rounds_in_a_dispatch_change_nothing(scripted_llm, outputs, perfect):
@@ -236,16 +232,44 @@ def test_acceptance_stuck_at_one_gets_a_warning(scripted_llm, outputs, perfect):
         perfect.generate(PROMPTS * 3, TWENTY)
 
 
-def test_nan_logits_raise_and_leave_the_engine_usable(outputs, tmp_path):
-    tensors, poison = toy.target_tensors(), outputs[1][4]
-    assert poison not in PROMPTS[0] + outputs[0] + PROMPTS[1] + outputs[1][:4]
-    tensors["model.embed_tokens.weight"][poison] = np.nan
-    llm = LLM(toy.write_like_kimi(tmp_path, toy.TARGET, tensors), **PLAIN)
-    with pytest.raises(NonFiniteLogitsError, match="position 69"):
-        llm.generate([PROMPTS[1]], TWENTY)
-    with pytest.raises(NonFiniteLogitsError, match="position 100"):
-        llm.generate([[poison] * 100], TWENTY)
+def test_nan_logits_name_their_prompt_and_lose_no_other_result(outputs, poisoned_target):
+    llm = LLM(poisoned_target, **PLAIN)
+    with pytest.raises(NonFiniteLogitsError, match=r"prompt 1: .* position 69") as error:
+        llm.generate([PROMPTS[0], PROMPTS[1], PROMPTS[0]], TWENTY)
+    assert [c and c.token_ids for c in error.value.completions] == [outputs[0], None, outputs[0]]
+    # This one shares a prefill pass with a sound prompt.
+    with pytest.raises(NonFiniteLogitsError, match=r"prompt 0: .* position 50") as error:
+        llm.generate([[outputs[1][4]] * 50, PROMPTS[0]], TWENTY)
+    assert error.value.completions[1].token_ids == outputs[0]
     # The pages that those requests freed hold NaN now.
     assert llm.generate([PROMPTS[0]], TWENTY)[0].token_ids == outputs[0]
     with pytest.raises(UserError, match="no tokenizer"):
         llm.generate("text")
+
+
+def test_a_batch_file_records_a_failed_entry_and_goes_on(outputs, poisoned_target, tmp_path):
+    entries = [{"id": row, "prompt_ids": PROMPTS[row]} for row in (1, 0)]
+    (tmp_path / "in.json").write_text(json.dumps(entries))
+    files = "--prompts-file", tmp_path / "in.json", "--output", tmp_path / "out.jsonl"
+    flags = "--model", poisoned_target, *commands.SMALL, "--max-tokens", 20, "--ignore-eos", *files
+    for resume in [], ["--resume"]:
+        assert generate.main([*map(str, flags), *resume]) == 1
+        failed, sound = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+        assert list(failed) == ["format_version", "index", "id", "request_hash", "error"]
+        assert (failed["id"], "position 69" in failed["error"]) == (1, True)
+        assert sound["token_ids"] == outputs[0]
+
+
+def test_a_nan_in_a_rejected_draft_fails_nothing(scripted_llm, outputs, weights):
+    """The drafter proposes the id before the right one. Only one such id is poisoned."""
+    poison = outputs[1][6] - 1
+    assert poison not in PROMPTS[1] + outputs[1]
+    table = "target.embed_tokens.weight"
+    poisoned = probes.edited(weights, table, lambda rows: rows[poison].fill(np.nan))
+    llm = scripted_llm(outputs, weights=poisoned, ranks=(1,) * drafters.DEPTH)
+    assert llm.generate([PROMPTS[1]], TWENTY)[0].token_ids == outputs[1]
+
+
+def test_max_model_len_follows_the_pool_down(toy_target):
+    plan = EngineConfig.make(ModelOptions(model=toy_target), max_cache_tokens=130).plan
+    assert (plan.max_model_len, plan.pages) == (130, 3)

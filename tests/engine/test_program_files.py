@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 
 from kdtree_jax import SamplingParams
+from kdtree_jax.benchmarks.common import direct
 from kdtree_jax.benchmarks.common.stand_ins import with_stand_ins
-from kdtree_jax.decode.state import DecodeState
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine import programs
-from kdtree_jax.engine.buckets import ONE_ROUND
+from kdtree_jax.engine import steps
+from kdtree_jax.engine.buckets import Buckets
 from kdtree_jax.engine.compile import compiler, program_files
-from kdtree_jax.engine.sequence import Sequence
+from kdtree_jax.engine.model_runner import ModelRunner
+from kdtree_jax.engine.plan import Tile
+from kdtree_jax.engine.request import Request
 from kdtree_jax.layers.moe import Router
 from tests.support import commands
 
@@ -33,12 +35,12 @@ def folder(tmp_path, monkeypatch):
 
 
 def prefilled(weights):
-    caches = weights.allocate_caches(1)
-    steps = programs.Programs(weights, caches, 64, rounds=ONE_ROUND, with_trees=False)
-    rows = steps.new_rows([Sequence([5, 6, 7], SamplingParams(), 1, pages=[0])])
-    state = steps.run(DecodeState(caches, rows), 8, sampled=False)[0]
-    assert caches.target[0].is_deleted()
-    return state.rows.tokens.tolist(), np.asarray(state.caches.target[-1]).tolist()
+    runner = ModelRunner(weights, Buckets((), (1,), 1), pages=1, max_model_len=64)
+    before = runner.state.caches
+    runner.compile([steps.PrefillStep(1)])
+    runner.prefill([Tile(*direct.seated(runner, [Request([5, 6, 7], SamplingParams())]), 0)])
+    assert before.target[0].is_deleted()
+    return np.asarray(runner.state.caches.target[-1]).tolist()
 
 
 def test_a_kept_program_is_not_traced_and_a_damaged_one_is_replaced(
@@ -50,7 +52,7 @@ def test_a_kept_program_is_not_traced_and_a_damaged_one_is_replaced(
         file.write_bytes(file.read_bytes()[:-1])
     with pytest.warns(UserWarning, match="unreadable"):
         assert prefilled(weights) == expected
-    monkeypatch.delattr(programs, "prefill_chunk")
+    monkeypatch.delattr(steps, "prefill_tiles")
     assert prefilled(weights) == expected
 
 

@@ -1,12 +1,10 @@
 """Streams and stop strings, while whole blocks of eight tokens are accepted."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
 from kdtree_jax import load_tokenizer
-from kdtree_jax.engine import engine
 from kdtree_jax.engine.buckets import Rounds
 from tests.support.requests import PROMPTS, TWENTY
 
@@ -63,33 +61,3 @@ def test_streams_and_calls_interleave(perfect, outputs, decode):
     assert perfect.generate([PROMPTS[2]], TWENTY)[0].token_ids == outputs[2]
     assert beginnings[1] + "".join(second) == decode(outputs[1])
     assert beginnings[0] + "".join(first) == decode(outputs[0])
-
-
-def test_threads_share_an_engine(perfect, outputs):
-    with ThreadPoolExecutor(5) as pool:
-        results = pool.map(lambda prompt: perfect.generate([prompt], TWENTY)[0].token_ids, PROMPTS)
-        assert list(results) == outputs
-
-
-def test_an_abandoned_stream_leaves_nothing_behind(perfect, outputs):
-    stream = perfect.stream_generate(PROMPTS[3], replace(TWENTY, max_tokens=100))
-    next(stream)
-    [request] = perfect._client.engine.scheduler.running.values()
-    del stream
-    assert perfect.generate([PROMPTS[2]], TWENTY)[0].token_ids == outputs[2]
-    assert request.rounds <= 1
-    assert len(perfect._client.engine.scheduler.free_pages) == 7
-
-
-def test_an_interrupt_in_mid_step_fails_its_batch_and_spares_later_calls(perfect, outputs):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    bystander = perfect.stream_generate(PROMPTS[0], TWENTY)
-    next(bystander)
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine, "_record", interrupt)
-        perfect.generate([PROMPTS[1]], TWENTY)
-    with pytest.raises(RuntimeError, match="another call interrupted"):
-        list(bystander)
-    assert [completion.token_ids for completion in perfect.generate(PROMPTS, TWENTY)] == outputs

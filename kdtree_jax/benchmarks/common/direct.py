@@ -1,23 +1,30 @@
-"""Drives an engine's programs with no scheduler, and with no reads on the host."""
+"""Drives a model runner with no scheduler and no engine thread, and reads nothing on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import batched, cycle, islice
 
-from kdtree_jax.decode.state import DecodeState, Rows
-from kdtree_jax.engine.engine import Engine
+from kdtree_jax.engine.buckets import Mode
+from kdtree_jax.engine.model_runner import ModelRunner
+from kdtree_jax.engine.plan import Start, Tile
 from kdtree_jax.engine.request import Request
+from kdtree_jax.engine.sequence import Sequence
 
 
-def prefilled(engine: Engine, requests: Sequence[Request], chunk: int, *, sampled: bool) -> Rows:
-    """A batch of prompts that each fit one chunk. With too few pages, rows share them."""
-    programs, pages, used = engine.programs, engine.scheduler.free_pages, 0
-    rows = programs.new_rows([None] * len(requests))
+def seated(runner: ModelRunner, requests: Iterable[Request]) -> list[Sequence]:
+    """Each gets a slot and all the pages that it can need. With too few pages, they share."""
+    pages, sequences = cycle(range(runner.pages)), []
     for slot, request in enumerate(requests):
-        sequence = engine.request(request.prompt_ids, request.params)
-        sequence.pages = [
-            pages[(used + page) % len(pages)] for page in range(sequence.pages_needed)
-        ]
-        used += sequence.pages_needed
-        state = DecodeState(engine.caches, programs.new_rows([sequence]))
-        engine.caches, row = programs.run(state, chunk, sampled=sampled)[0]
-        rows = programs.insert(rows, slot, row)
-    return rows
+        sequence = Sequence.of(0, slot, *request[:2], runner.inputs.max_model_len)
+        sequence.slot = slot
+        sequence.pages = list(islice(pages, sequence.pages_lacking(sequence.tokens_left)))
+        sequences.append(sequence)
+    return sequences
+
+
+def prefill(runner: ModelRunner, sequences: list[Sequence], mode: Mode) -> None:
+    tiles = (Tile(each, page) for each in sequences for page in range(each.last_page + 1))
+    for one_pass in batched(tiles, runner.buckets.prefill_tiles[-1]):
+        runner.prefill(list(one_pass))
+        for index, tile in enumerate(one_pass):
+            if tile.page == tile.sequence.last_page:
+                runner.start(Start(tile.sequence, index), tile, mode)

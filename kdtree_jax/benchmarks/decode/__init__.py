@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
                 "kernels": "+".join(sorted(set(warm_up.stats.kernel_backend.values()))),
             }
         )
-        del client  # its cache may fill the device
+        client.close()  # its cache may fill the device
     return table
 
 

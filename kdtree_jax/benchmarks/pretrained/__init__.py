@@ -31,7 +31,8 @@ Contender = Callable[[Request], Output]
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(model=MODEL, max_num_seqs=1)
+    # Each prompt is repeated, and transformers has no prefix cache.
+    parser.set_defaults(model=MODEL, max_num_seqs=1, enable_prefix_caching=False)
     parser.add_argument("--max-tokens", type=int, default=96)
     parser.add_argument("--repeats", type=int, default=3, help="each prompt's best time counts")
     parser.add_argument(

@@ -3,8 +3,8 @@
 import argparse
 import random
 import time
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,8 +17,10 @@ from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import require_int
 from kdtree_jax.layers.cache import pages_for
+from pallas_kernels.attention.geometry import PAGE_SIZE
 
-_LONGEST_PROMPT = 150  # two chunks of prefill
+_LONGEST_PROMPT = 150  # three pages
+_PREFIXES = 3  # that prompts start with
 _CHECKS = 20  # solo runs for each row
 _SETTINGS: list[dict[str, Any]] = [
     {},
@@ -39,53 +41,62 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     most = require_int("--num-requests", args.num_requests, 10)
     longest = _LONGEST_PROMPT + require_int("--max-tokens", args.max_tokens, 1)
     pages = require_int("--pages", args.pages, pages_for(longest))
-    config = make_config(args)
-    config = replace(config, plan=replace(config.plan, pages=min(pages, config.plan.pages)))
-    client, first_seconds = EngineClient(config), None
+    pool = {"max_cache_tokens": pages * PAGE_SIZE, "max_model_len": args.max_model_len or longest}
+    config = make_config(argparse.Namespace(**vars(args) | pool))
+    client = EngineClient(config)
+    client.engine.warm_up()  # compiled programs take memory
+    first_seconds = None
 
     def request(index: int) -> Request:
         return _request(config, index, args.max_tokens)
 
-    # Compiled programs take memory, so both batch sizes are compiled first.
-    brief = Request([0], SamplingParams(max_tokens=2, logprobs=True))
-    for batch in 1, config.buckets.max_num_seqs:
-        list(client.complete([brief] * batch))
+    def alone(index: int) -> list[int]:
+        client.engine.reset_prefix_cache()
+        return next(client.complete([request(index)])).token_ids
+
     for count in most // 10, most:
         sampled = [index for index in range(count) if index % len(_SETTINGS)]
         checked = dict.fromkeys(random.Random(0).sample(sampled, min(_CHECKS, len(sampled))))
-        programs, tokens, resident = client.engine.programs, 0, []
-        start = time.perf_counter() - programs.compile_seconds
+        totals = Counter[str]()
+        resident = []
+        start = time.perf_counter()
         for index, completion in enumerate(client.complete(map(request, range(count)))):
-            tokens += len(completion.token_ids)
+            totals["tokens"] += len(completion.token_ids)
+            totals["cached tokens"] += completion.stats.cached_tokens
+            totals["preemptions"] += completion.stats.preemptions
             if index in checked:
                 checked[index] = completion.token_ids
             if index in (count // 10, count - 1):
                 resident.append(_megabytes_in_use())
-        seconds = time.perf_counter() - programs.compile_seconds - start
+        seconds = time.perf_counter() - start
         first_seconds = first_seconds or seconds
-        solo = {index: next(client.complete([request(index)])).token_ids for index in checked}
+        free = client.engine.run_when_idle("count", lambda loop: loop.scheduler.pool.free)
         yield {
             "requests": count,
-            "tokens": tokens,
+            **totals,
             "seconds": seconds,
             "x the first": seconds / first_seconds,
             "MB after a tenth": resident[0],
             "MB at the end": resident[-1],
-            "pages lost": config.plan.pages - len(client.engine.scheduler.free_pages),
+            "pages lost": config.plan.pages - free,
             "checked": len(checked),
-            "equal to solo": sum(solo[index] == ids for index, ids in checked.items()),
+            "equal to solo": sum(alone(index) == ids for index, ids in checked.items()),
         }
 
 
 def _request(config: EngineConfig, index: int, max_tokens: int) -> Request:
-    rng, vocabulary = random.Random(index), range(config.blueprint.target.config.vocab_size)
+    rng = random.Random(index)
+    vocabulary = range(config.blueprint.target.config.vocab_size)
     params = SamplingParams(
         **_SETTINGS[index % len(_SETTINGS)],
         max_tokens=rng.randint(1, max_tokens),
         stop_token_ids=rng.sample(vocabulary, rng.randrange(8)),
         seed=index,
     )
-    return config.inputs.request(rng.choices(vocabulary, k=rng.randint(1, _LONGEST_PROMPT)), params)
+    shared = random.Random(rng.randrange(_PREFIXES)).choices(vocabulary, k=_LONGEST_PROMPT)
+    length = rng.randint(1, _LONGEST_PROMPT)
+    own = rng.randint(0, length)
+    return config.inputs.request(shared[: length - own] + rng.choices(vocabulary, k=own), params)
 
 
 def _megabytes_in_use() -> int:

@@ -15,15 +15,15 @@ import jax
 
 from kdtree_jax.benchmarks.common import timing, transformers_baseline
 from kdtree_jax.benchmarks.common.rank_zero import act_as_rank_zero, add_mock_flag
+from kdtree_jax.benchmarks.common.shared_experts import add_expert_sets_flag, plan_and_load
 from kdtree_jax.benchmarks.common.stand_ins import count_experts, with_seeded_choices
 from kdtree_jax.benchmarks.round import plot
 from kdtree_jax.benchmarks.round.driver import Driver, Job, Seconds
 from kdtree_jax.benchmarks.round.stages import bytes_read, microseconds_by_stage
 from kdtree_jax.cli.command import note
-from kdtree_jax.cli.model_flags import make_config
 from kdtree_jax.decode.prefill import GPU_PREFILL_CHUNK
 from kdtree_jax.decode.tree_shape import TreeShape
-from kdtree_jax.engine.buckets import GPU_BUDGETS
+from kdtree_jax.engine.buckets import GPU_BUDGETS, Mode
 from kdtree_jax.errors import require_int
 
 _ROOM = 256  # for the tokens that the timed rounds add
@@ -32,6 +32,7 @@ _ROOM = 256  # for the tokens that the timed rounds add
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_mock_flag(parser)
+    add_expert_sets_flag(parser)
     add("--budgets", type=int, nargs="+", default=GPU_BUDGETS)
     add("--sampled-budgets", type=int, nargs="+", default=[], help="at temperature 1, top-p 0.95")
     add("--context", type=int, default=4096, help="cached tokens in a round")
@@ -51,18 +52,19 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     if args.transformers:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # torch needs room too
     act_as_rank_zero(args.mock_devices)
-    timing.require_gpu()
     length = args.max_model_len or max(context, prompt) + _ROOM
-    blueprint = make_config(argparse.Namespace(**vars(args) | {"max_model_len": length})).blueprint
+    args = argparse.Namespace(**vars(args) | {"max_model_len": length})
+    config, weights = plan_and_load(args, check=timing.require_gpu)
+    blueprint = config.blueprint
     models = blueprint.drafter, blueprint.target.config.vocab_size
     jobs = [
-        Job(TreeShape.fit(budget, args.draft_topk, *models), sampled)
-        for sampled, budgets in ((False, args.budgets), (True, args.sampled_budgets))
+        Job(TreeShape.fit(budget, args.draft_topk, *models), mode)
+        for mode, budgets in ((Mode.GREEDY, args.budgets), (Mode.SAMPLED, args.sampled_budgets))
         for budget in budgets
     ]
     jobs += [Job(min(GPU_PREFILL_CHUNK, prompt))] if prompt else []
 
-    driver = Driver(with_seeded_choices(blueprint.load()), length, context, prompt)
+    driver = Driver(with_seeded_choices(weights), length, context, prompt)
     start = time.perf_counter()
     driver.compile(jobs)
     note(f"{len(jobs)} programs compiled side by side in {time.perf_counter() - start:.0f} s")
@@ -76,7 +78,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     by_budget = {}
     for job in jobs:
         yield (row := _profile(driver, job, times[job], ceilings, verbose=args.verbose))
-        if job.rounds and not job.sampled:
+        if job.rounds and job.mode == Mode.GREEDY:
             by_budget[job.tokens - 1] = row
     if args.plot is not None:
         plot.draw(by_budget, f"{args.model} on an {jax.local_devices()[0].device_kind}", args.plot)

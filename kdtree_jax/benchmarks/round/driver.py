@@ -1,4 +1,4 @@
-"""Runs one made-up request through the engine's programs, and times them without the profiler.
+"""Runs made-up requests through the engine's programs, and times them without the profiler.
 
 The profiler makes each launch of a CUDA graph several times slower, also after it has stopped.
 """
@@ -15,29 +15,37 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from kdtree_jax.benchmarks.common import direct
 from kdtree_jax.decode.sampling_params import SamplingParams
-from kdtree_jax.decode.state import DecodeState, Rows, Status
+from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.buckets import GPU_ROUNDS
-from kdtree_jax.engine.programs import Pass, Programs
+from kdtree_jax.engine.buckets import GPU_PREFILL_SIZES, GPU_ROUNDS, Batch, Buckets, Mode
+from kdtree_jax.engine.model_runner import ModelRunner
+from kdtree_jax.engine.plan import Start, Tile
+from kdtree_jax.engine.request import Request
 from kdtree_jax.engine.sequence import Sequence
+from kdtree_jax.engine.steps import DecodeStep, PrefillStep, StartStep, Step
 from kdtree_jax.layers.cache import pages_for
 
 _TIMED, _REPEATS = 8, 3  # dispatches
 _TOKEN_IDS = 1000  # all on rank 0's slice of the embedding
 _DELAY_BYTES, _DELAY_COPIES = 2**30, 200
+_SETTINGS: dict[Mode, dict[str, Any]] = {
+    Mode.GREEDY: {},
+    Mode.SAMPLED: {"temperature": 1.0, "top_p": 0.95},
+}
 
 
 class Job(NamedTuple):
-    size: Pass
-    sampled: bool = False
+    size: int | TreeShape  # a prefill pass's tokens, or a round's tree
+    mode: Mode = Mode.GREEDY
 
     @property
     def label(self) -> str:
         if isinstance(self.size, int):
             return "prefill"
         label = f"budget {self.size.budget}" if self.size.budget else "plain"
-        return f"{label}, sampled" if self.sampled else label
+        return f"{label}, {self.mode.name.lower()}" if self.mode else label
 
     @property
     def tokens(self) -> int:
@@ -61,98 +69,111 @@ class Seconds(NamedTuple):
 
 
 class Driver:
-    def __init__(self, weights: Weights, length: int, context: int, prompt: int) -> None:
-        self.weights, self.length, self.context, self.prompt = weights, length, context, prompt
-        # Attention on zeros would run faster than on real rows.
-        self.caches = jax.tree.map(
-            lambda pages: _noise(pages.shape, pages.dtype, pages.sharding),
-            weights.allocate_caches(pages_for(length)),
+    """A round has `batch` rows of `context` cached tokens. Prefill is one `prompt`."""
+
+    def __init__(
+        self, weights: Weights, length: int, context: int, prompt: int, batch: int = 1
+    ) -> None:
+        self.weights = weights
+        self.context = context
+        self.prompt = prompt
+        self.batch = batch
+        tiles = pages_for(min(max(prompt, 1), GPU_PREFILL_SIZES[-1]))
+        buckets = Buckets((), (tiles,), batch, GPU_ROUNDS)
+        # Only the first row's context may be a prompt's length.
+        pages = pages_for(length) + (batch - 1) * pages_for(context + length - max(context, prompt))
+        make = partial(
+            ModelRunner, buckets=buckets, pages=pages, max_model_len=length, with_trees=True
         )
-        make = partial(Programs, max_model_len=length, rounds=GPU_ROUNDS, with_trees=True)
-        self.drafting = make(weights, self.caches)
-        self.plain = make(weights.without_drafter(), self.caches._replace(drafter=()))
+        self._runners = {True: make(weights), False: make(weights.without_drafter())}
+        for runner in self._runners.values():
+            # Attention on zeros would run faster than on real entries.
+            runner.state = runner.state._replace(caches=jax.tree.map(_noise, runner.state.caches))
         self._result: Any = None
 
     def compile(self, jobs: Iterable[Job]) -> None:
+        steps: dict[bool, list[Step]] = {True: [], False: []}
         for job in jobs:
-            sizes: Any = ([], [job.size]) if job.rounds else ([job.size], [])
-            self._programs(job).prepare(1, *sizes, sampled=job.sampled)
-        self.drafting.finish_compiling()
-        self.plain.finish_compiling()
+            step = self._step(job) if job.rounds else PrefillStep(pages_for(job.tokens))
+            steps[job.uses_drafter] += [step, StartStep(job.mode)]
+        for drafts, runner in self._runners.items():
+            runner.compile(steps[drafts])
 
     def time(self, job: Job) -> Seconds:
-        rows = self.run(job, self.new_rows(job))
+        rows = self.new_rows(job)
+        self.run(job, rows)
         if job.rounds is None:
-            return Seconds(statistics.median(self._prompt_seconds(job) for _ in range(_REPEATS)))
-        (rows, wall), queued, dispatches = self._pipelined(job, self.run(job, rows)), [], []
+            return Seconds(statistics.median(self._run_seconds(job, rows) for _ in range(_REPEATS)))
+        self.run(job, rows)
+        wall = self._pipelined(job, rows)
+        queued, dispatches = [], []
         for _ in range(_REPEATS):
-            start, rows = time.perf_counter(), self._dispatch(job, rows)
+            start = time.perf_counter()
+            self._dispatch(job, rows)
             dispatches.append(time.perf_counter() - start)
-            rows, seconds = self._behind_a_delay(job, rows)
-            queued.append(seconds)
+            queued.append(self._behind_a_delay(job, rows))
         times = wall, statistics.median(queued), statistics.median(dispatches)
         return Seconds(*(seconds / job.rounds for seconds in times))
 
-    def new_rows(self, job: Job) -> Rows:
-        programs, pages = self._programs(job), pages_for(self.length)
-        ids = np.random.default_rng(0).integers(
-            0, _TOKEN_IDS, self.context if job.rounds else self.prompt
-        )
-        params = SamplingParams(temperature=float(job.sampled), top_p=0.95, ignore_eos=True)
-        row = programs.new_rows([Sequence(ids.tolist(), params, pages, pages=list(range(pages)))])
-        if job.rounds:
-            running = {"lengths": self.context, "output_lengths": 1, "status": Status.RUNNING}
-            changes: Any = {name: np.full(1, value, np.int32) for name, value in running.items()}
-            row = row._replace(**changes)
-        return jax.block_until_ready(programs.insert(programs.new_rows([None]), 0, row))
-
-    def run(self, job: Job, rows: Rows) -> Rows:
-        """A dispatch of rounds, or a whole prompt, to its end."""
-        for _ in [0] if job.rounds else range(0, self.prompt, job.tokens):
-            rows = self._dispatch(job, rows)
-        return jax.block_until_ready(rows)
-
-    def _programs(self, job: Job) -> Programs:
-        return self.drafting if job.uses_drafter else self.plain
-
-    def _dispatch(self, job: Job, rows: Rows) -> Rows:
-        """As in the engine, the rows stay where they are. New addresses would update the graphs."""
-        spare = self.caches.drafter
-        caches = self.caches if job.uses_drafter else self.caches._replace(drafter=())
-        (caches, rows), _, self._result = self._programs(job).run(
-            DecodeState(caches, rows), job.size, sampled=job.sampled
-        )
-        self.caches = caches._replace(drafter=caches.drafter or spare)
+    def new_rows(self, job: Job) -> list[Sequence]:
+        """A round's rows start with no prefill, on the noise that the cache holds."""
+        runner = self._runners[job.uses_drafter]
+        shape = (self.batch, self.context) if job.rounds else (1, self.prompt)
+        prompts = np.random.default_rng(0).integers(0, _TOKEN_IDS, shape).tolist()
+        room = runner.inputs.max_model_len - max(self.context, self.prompt)
+        params = SamplingParams(max_tokens=room, ignore_eos=True, **_SETTINGS[job.mode])
+        rows = direct.seated(runner, [Request(prompt, params) for prompt in prompts])
+        for row in rows if job.rounds else []:
+            runner.start(Start(row, 0), Tile(row, 0), job.mode)
+        jax.block_until_ready(runner.state)
         return rows
+
+    def run(self, job: Job, rows: list[Sequence]) -> None:
+        """A dispatch of rounds, or a whole prompt, to its end."""
+        runner = self._runners[job.uses_drafter]
+        if job.rounds:
+            self._dispatch(job, rows)
+        else:
+            direct.prefill(runner, rows, job.mode)
+        runner.state.slots.status.block_until_ready()
+
+    def _step(self, job: Job) -> DecodeStep:
+        assert isinstance(job.size, TreeShape)
+        return self._runners[job.uses_drafter].decode_step(Batch(self.batch, job.mode), job.size)
+
+    def _dispatch(self, job: Job, rows: list[Sequence]) -> None:
+        _, self._result = self._runners[job.uses_drafter].decode(rows, self._step(job))
 
     def _check(self, job: Job) -> None:
         actual, counts = jax.device_get((self._result.tree.actual, self._result.counts))
         if not ((actual == job.tokens) & (counts > 0)).all():
             raise RuntimeError(f"{job.label}: a tree was not full, or the request stopped")
 
-    def _prompt_seconds(self, job: Job) -> float:
-        rows, start = self.new_rows(job), time.perf_counter()
+    def _run_seconds(self, job: Job, rows: list[Sequence]) -> float:
+        start = time.perf_counter()
         self.run(job, rows)
         return time.perf_counter() - start
 
-    def _pipelined(self, job: Job, rows: Rows) -> tuple[Rows, float]:
+    def _pipelined(self, job: Job, rows: list[Sequence]) -> float:
         """The mean time from one dispatch's end to the next one's, with one sent ahead as in the
         engine. The device's wait for the very first is no part of a round."""
-        rows, ends = self._dispatch(job, rows), []
+        self._dispatch(job, rows)
+        ends = []
         for _ in range(_TIMED + 1):
-            earlier, rows = self._result.counts, self._dispatch(job, rows)
+            earlier = self._result.counts
+            self._dispatch(job, rows)
             ends.append(_time_when_ready(earlier))
         self._check(job)
-        return rows, (ends[-1] - ends[0]) / _TIMED
+        return (ends[-1] - ends[0]) / _TIMED
 
-    def _behind_a_delay(self, job: Job, rows: Rows) -> tuple[Rows, float]:
+    def _behind_a_delay(self, job: Job, rows: list[Sequence]) -> float:
         with ThreadPoolExecutor(1) as watcher:
             delay = _delay(jnp.zeros(_DELAY_BYTES // 4, jnp.uint32))
             start = watcher.submit(_time_when_ready, delay)
-            rows = self._dispatch(job, rows)
-            seconds = _time_when_ready(rows.status) - start.result()
+            self._dispatch(job, rows)
+            seconds = _time_when_ready(self._result.counts) - start.result()
         self._check(job)
-        return rows, seconds
+        return seconds
 
 
 def _time_when_ready(array: jax.Array) -> float:
@@ -168,7 +189,6 @@ def _delay(data: jax.Array) -> jax.Array:
     return data
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _noise(shape: tuple[int, ...], dtype: Any, sharding: Any) -> jax.Array:
-    noise = jax.random.normal(jax.random.key(0), shape, dtype)
-    return lax.with_sharding_constraint(noise, sharding)
+@partial(jax.jit, donate_argnums=0)
+def _noise(pages: jax.Array) -> jax.Array:
+    return pages + jax.random.normal(jax.random.key(0), pages.shape, pages.dtype)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from kdtree_jax.benchmarks.common.direct import prefilled
+from kdtree_jax.benchmarks.common import direct
 from kdtree_jax.benchmarks.decode import TREE_BUDGET, acceptance, held_out_prompts
 from kdtree_jax.benchmarks.throughput import workers
 from kdtree_jax.cli.model_flags import make_config
@@ -22,8 +22,9 @@ from kdtree_jax.client.completion import Completion
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.prefill import PREFILL_CHUNK
 from kdtree_jax.decode.sampling_params import SamplingParams
-from kdtree_jax.decode.state import DecodeState
 from kdtree_jax.decode.tree_shape import TreeShape
+from kdtree_jax.engine.buckets import Batch, Mode
+from kdtree_jax.engine.loop import EngineLoop
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, require_int
 from kdtree_jax.loading.dummy import with_random_weights
@@ -87,7 +88,7 @@ def _config(args: argparse.Namespace, batch: int) -> EngineConfig:
     context = args.max_model_len or PREFILL_CHUNK + args.max_tokens
     if context <= args.max_tokens:
         raise UserError(f"--max-tokens must be below --max-model-len ({context})")
-    sizes = {"max_num_seqs": batch, "max_model_len": context}
+    sizes = {"max_num_seqs": batch, "max_model_len": context, "enable_prefix_caching": False}
     return make_config(argparse.Namespace(**vars(args) | sizes))
 
 
@@ -129,7 +130,6 @@ def _prepare(
         clients.append(
             EngineClient(replace(config, buckets=buckets), weights=weights[case.drafter])
         )
-        clients[-1].engine.programs.prepare(batch, buckets.chunks, case.shapes, sampled=sampled)
 
     room = min(PREFILL_CHUNK, config.plan.max_model_len - args.max_tokens)
     params = SamplingParams(max_tokens=args.max_tokens, ignore_eos=True)
@@ -180,7 +180,8 @@ def _measure(
     tokens = sum(len(completion.token_ids) for completion in completions)
     gap = dispatch_ms = None
     if case.mode != "auto":
-        unread, dispatch_ms = _without_reads(client, batches[-1], case.shapes[0], rounds[-1])
+        rerun = partial(_without_reads, batches[-1], case.shapes[0], rounds[-1])
+        unread, dispatch_ms = client.engine.run_when_idle("rerun", rerun)
         gap = 100 * (1 - unread / seconds[-1])
     return {
         "batch": len(batches[0]),
@@ -197,18 +198,22 @@ def _measure(
 
 
 def _without_reads(
-    client: EngineClient, requests: Sequence[Request], shape: TreeShape, rounds: int
+    requests: Sequence[Request], shape: TreeShape, rounds: int, loop: EngineLoop
 ) -> tuple[float, float]:
     """The seconds that the same rounds take when all are queued at once, and the ms of the
     quickest dispatch. If that is as long as its rounds, dispatch is the limit and hides the gap."""
-    engine, sampled, dispatches = client.engine, requests[0].params.temperature > 0, []
-    rows = prefilled(engine, requests, PREFILL_CHUNK, sampled=sampled)
-    state = jax.block_until_ready(DecodeState(engine.caches, rows))
+    runner = loop.runner
+    loop.scheduler.pool.evict_unused()  # this writes to pages behind the scheduler's back
+    batch = Batch(len(requests), Mode.of(requests[0].params))
+    step = runner.decode_step(batch, shape)
+    rows = direct.seated(runner, requests)
+    direct.prefill(runner, rows, batch.mode)
+    jax.block_until_ready(runner.state)
+    dispatches = []
     start = time.perf_counter()
-    for _ in range(0, rounds, engine.programs.rounds.at(shape.budget)):
+    for _ in range(0, rounds, step.rounds):
         before = time.perf_counter()
-        state = engine.programs.run(state, shape, sampled=sampled)[0]
+        runner.decode(rows, step)
         dispatches.append(time.perf_counter() - before)
-    state.status.block_until_ready()
-    engine.caches = state.caches
+    runner.state.slots.status.block_until_ready()
     return time.perf_counter() - start, 1e3 * min(dispatches)

@@ -1,0 +1,71 @@
+"""A caller's line to the engine."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from dataclasses import asdict, replace
+from typing import Any
+
+from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.engine.commands import Abort, Submit
+from kdtree_jax.engine.engine import PATIENCE_SECONDS, Engine
+from kdtree_jax.engine.inbox import Deliver, Outbox
+from kdtree_jax.engine.request import Request
+
+
+class Call:
+    """One caller's requests, which get a fair share of the slots together.
+
+    They are numbered from 0 in the order of submission.
+    """
+
+    def __init__(self, engine: Engine, deliver: Deliver, *, on_every_host: bool = True) -> None:
+        """Without `on_every_host`, process 0 makes the call alone, and the others only `join`."""
+        self._engine = engine
+        self._outbox = Outbox(deliver)
+        self._on_every_host = on_every_host
+        self._caller: int | None = None
+        self._submitted = 0
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        def describe() -> Any:
+            return [(request.prompt_ids, asdict(request.params)) for request in requests]
+
+        def command(caller: int) -> Submit:
+            self._caller = caller
+            return Submit(caller, self._submitted, list(self._settled(requests)))
+
+        what = "prompts or settings" if self._on_every_host else None
+        self._engine.send(self._caller, self._outbox, what, describe, command)
+        self._submitted += len(requests)
+
+    def abort(self, index: int) -> None:
+        if self._caller is not None and self._engine.hosts.leads:
+            self._engine.inbox.put(Abort(self._caller, index))
+
+    def close(self, *, settle: bool = True) -> None:
+        """Aborts what is unfinished. A finaliser may call it.
+
+        With `settle`, several hosts wait until the call's last step is sent, since the caller's
+        own collectives must not come between the engine's on one host and after them on another.
+        """
+        engine = self._engine
+        if self._caller is None:
+            return
+        if engine.hosts.leads:
+            engine.inbox.put(Abort(self._caller, None))
+        if settle and self._on_every_host and engine.hosts.job and not engine.in_engine_thread:
+            wait([self._outbox.done], PATIENCE_SECONDS)
+
+    def _settled(self, requests: Sequence[Request]) -> Iterator[tuple[list[int], SamplingParams]]:
+        """Draws missing seeds. Without prefix caching, each request gets a salt of its own."""
+        for index, request in enumerate(requests, self._submitted):
+            changes: dict[str, Any] = {}
+            if request.params.seed is None and request.params.temperature > 0:
+                changes["seed"] = secrets.randbits(64)
+            if not self._engine.prefix_caching:
+                changes["cache_salt"] = f"{self._caller}/{index}"
+            yield (
+                request.prompt_ids,
+                replace(request.params, **changes) if changes else request.params,
+            )

@@ -1,0 +1,67 @@
+"""The compiled program of each step. It updates its state in place, and does not wait."""
+
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.stages import Compiled
+from jaxtyping import Array, Int32
+
+from kdtree_jax.decode.weights import Weights
+from kdtree_jax.engine.compile.compiler import start_compiling
+from kdtree_jax.engine.packing import Packing, pack
+from kdtree_jax.engine.steps import DecodeStep, DeviceState, Step
+
+# Such a round's kernels leave most of a GPU idle, and their buffers are small. With one node, the
+# host takes longer to launch concurrent graphs than the device takes to run them.
+_FEW_NODES = range(2, 65)
+
+
+class Programs:
+    def __init__(self, weights: Weights, state: DeviceState) -> None:
+        self.compiled: dict[Step, Compiled] = {}
+        self._on_gpu = weights.on_gpu
+        self._replicated = NamedSharding(weights.mesh, PartitionSpec())
+        # Flattening NNX modules on every call would take longer than a small model's round.
+        # Rows carry the stop ids, so models that differ only in those share their programs.
+        self._arrays, self._structure = jax.tree.flatten(replace(weights, stop_token_ids=()))
+        self._state_shapes = self._shapes(state)
+
+    def start(self, step: Step, inputs: Any) -> Future[Compiled]:
+        """Starts compiling for inputs like these. The result belongs in `compiled`."""
+        state_shardings = jax.tree.map(lambda shape: shape.sharding, self._state_shapes)
+        nodes = step.batch.size * (step.shape.budget + 1) if isinstance(step, DecodeStep) else 0
+        return start_compiling(
+            _run,
+            (self._structure, step, Packing.of(inputs)),
+            (self._shapes(self._arrays), self._state_shapes, self._shapes(pack(inputs))),
+            donated=(1,),
+            out_shardings=(state_shardings, self._replicated),
+            on_gpu=self._on_gpu,
+            concurrent=nodes in _FEW_NODES,
+        )
+
+    def run(self, step: Step, state: DeviceState, inputs: Any) -> tuple[DeviceState, Any]:
+        return self.compiled[step](self._arrays, state, pack(inputs))
+
+    def _shapes(self, arrays: Any) -> Any:
+        """What is not placed on the devices yet goes whole to each."""
+
+        def shape(array: Any) -> jax.ShapeDtypeStruct:
+            sharding = array.sharding if getattr(array, "committed", False) else self._replicated
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+        return jax.tree.map(shape, arrays)
+
+
+def _run(
+    structure: Any,
+    step: Step,
+    packing: Packing,
+    arrays: list[Array],
+    state: DeviceState,
+    packed: Int32[Array, "N"],
+) -> tuple[DeviceState, Any]:
+    return step(jax.tree.unflatten(structure, arrays), state, packing.unpack(packed))

@@ -1,0 +1,35 @@
+"""What the engine sends back for a request, once for each step that changes it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from kdtree_jax.decode.round import RoundResult
+
+
+class NonFiniteLogitsError(FloatingPointError):
+    """The target's logits were NaN or infinite, so it chose no token."""
+
+    completions: list[Any]  # from `LLM.generate`: one for each prompt, or None where it failed
+
+
+class Delta(NamedTuple):
+    request: int  # its index, in the order of its call
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[float] = ()
+    finish_reason: str | None = None  # "stop", "length" or "error"
+    error: BaseException | None = None
+
+    # Of this step's rounds. A token that comes from prefill has none.
+    round_counts: Sequence[int] = ()  # the tokens that each emitted
+    budget: int = 0
+    round_seconds: float = 0.0
+    trees: Sequence[RoundResult] = ()  # if the engine was made to keep them
+
+    # Of the request so far:
+    prefill_seconds: float = 0.0
+    cached_tokens: int = 0
+    preemptions: int = 0
+
+    @classmethod
+    def failed(cls, index: int, error: BaseException) -> "Delta":
+        return cls(index, finish_reason="error", error=error)

@@ -1,0 +1,288 @@
+"""The engine thread's work: plan a step, send it to the device, and read the one before.
+
+A step is sent before the last is read, so the device never waits for the host.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
+from typing import NamedTuple
+
+import jax
+
+from kdtree_jax.decode.round import RoundResult
+from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.decode.state import Status
+from kdtree_jax.engine.batching import BatchPolicy
+from kdtree_jax.engine.buckets import Batch, Mode
+from kdtree_jax.engine.budget import BudgetPolicy, Workload, pacing_rows, workload_of
+from kdtree_jax.engine.delta import Delta, NonFiniteLogitsError
+from kdtree_jax.engine.model_runner import ModelRunner
+from kdtree_jax.engine.pipeline import Pipeline
+from kdtree_jax.engine.plan import StepPlan
+from kdtree_jax.engine.report import Reports, RowReport, StepReport
+from kdtree_jax.engine.scheduler import Scheduler
+from kdtree_jax.engine.sequence import Sequence
+from kdtree_jax.engine.steps import DecodeStep
+
+_FINISH_REASONS: dict[int, str] = {
+    Status.STOP: "stop",
+    Status.LENGTH: "length",
+    Status.NON_FINITE: "error",
+}
+# Gives process 0's result of a function, on every host.
+Decide = Callable[[Callable[[], list[int]]], list[int]]
+
+
+@dataclass
+class Counters:
+    """Since the engine started. Any thread may read them."""
+
+    prefill_tokens: int = 0  # that were computed, so without cache hits
+    drafted_rounds: int = 0  # one for each row of a round with a tree
+    accepted_drafts: int = 0
+
+
+class _Member(NamedTuple):
+    """A sequence as it was when a step took it along."""
+
+    sequence: Sequence
+    preemptions: int
+
+    @property
+    def stayed(self) -> bool:
+        """If it has ended or was preempted since, that step's result is of no use."""
+        return self.sequence.slot is not None and self.sequence.preemptions == self.preemptions
+
+
+class _Prefill(NamedTuple):
+    result: jax.Array
+    sequences: set[Sequence]
+    starts: list[tuple[_Member, Reports]]
+
+
+class _Rounds(NamedTuple):
+    result: Reports
+    members: list[_Member]  # by row
+    step: DecodeStep
+    workload: Workload
+    trees: RoundResult | None
+
+
+class EngineLoop:
+    def __init__(
+        self, runner: ModelRunner, deliver: Callable[[int, list[Delta]], None], decide: Decide
+    ) -> None:
+        """`deliver` gets a caller and its deltas."""
+        self.runner = runner
+        self.counters = Counters()
+        self.scheduler = self._new_scheduler()
+        self._deliver = deliver
+        self._decide = decide
+        self._budgets = BudgetPolicy(
+            [s.budget for s in runner.buckets.shapes], runner.buckets.rounds
+        )
+        self._batches = BatchPolicy(runner)
+        self._pipeline = Pipeline[_Prefill | _Rounds](self._clock)
+        self._sequences = defaultdict[int, dict[int, Sequence]](dict)  # by caller and index
+        self._deltas = defaultdict[int, list[Delta]](list)  # not delivered yet, by caller
+
+    @property
+    def idle(self) -> bool:
+        return self.scheduler.idle and not self._pipeline.steps
+
+    def add(self, caller: int, index: int, prompt_ids: list[int], params: SamplingParams) -> None:
+        sequence = Sequence.of(caller, index, prompt_ids, params, self.runner.inputs.max_model_len)
+        self._sequences[caller][index] = sequence
+        self.scheduler.add(sequence)
+
+    def abort(self, caller: int, index: int | None) -> None:
+        """Ends one request, or all of a caller's. Only another host can still be reading them."""
+        own = self._sequences.get(caller, {})
+        chosen = [own[each] for each in (own if index is None else [index]) if each in own]
+        self._fail(chosen, RuntimeError("process 0 has dropped this request"))
+
+    def step(self) -> None:
+        was_idle = not self.scheduler.running
+        plan = self.scheduler.schedule()
+        if not any(map(self._needs_another_step, plan.decodes)):
+            plan.decodes = []
+        sending = bool(plan.tiles or plan.decodes)
+        if sending:
+            self._send(plan, was_idle)
+        while len(self._pipeline.steps) > sending:
+            self._read_oldest()
+
+    def recover(self, error: Exception) -> None:
+        """A failed step costs the requests that had state on the device. Waiting ones go on."""
+        self._fail(list(self.scheduler.running), error)
+        waiting = self.scheduler.waiting
+        self.scheduler = self._new_scheduler()
+        for queue in waiting.values():
+            for sequence in queue:
+                self.scheduler.add(sequence)
+        self._pipeline = Pipeline(self._clock)
+        self.runner.reset()
+
+    def _new_scheduler(self) -> Scheduler:
+        buckets = self.runner.buckets
+        return Scheduler(
+            slots=buckets.max_num_seqs,
+            pages=self.runner.pages,
+            tiles_a_step=buckets.prefill_tiles[-1],
+            round_tokens=buckets.shapes[-1].longest_path,
+            lookahead=2 * buckets.tokens_a_step,
+        )
+
+    def _needs_another_step(self, sequence: Sequence) -> bool:
+        """Whether it is likely to outlast the steps in flight. If not, a step may be wasted."""
+        rate = (sequence.output_length - 1) / sequence.rounds if sequence.rounds else 1
+        return int(rate * sequence.passes_in_flight) < sequence.tokens_left
+
+    def _send(self, plan: StepPlan, was_idle: bool) -> None:
+        size, mode, budget = self._decide(partial(self._choose, plan.decodes, was_idle))
+        batch = Batch(size, Mode(mode))
+        if batch not in self.runner.ready:
+            # A step that ended while this compiles would seem to have taken no time.
+            jax.block_until_ready([step.result for step in self._pipeline.steps])
+            self.runner.prepare([batch])
+        if plan.tiles:
+            self._pipeline.dispatch(partial(self._send_prefill, plan, batch.mode))
+        if plan.decodes:
+            self._pipeline.dispatch(partial(self._send_rounds, plan.decodes, batch, budget))
+
+    def _choose(self, decodes: list[Sequence], was_idle: bool) -> list[int]:
+        """The batch's size and mode, and the tree budget. Measured times decide these."""
+        running = self.scheduler.running
+        batch = self._batches.choose(running, len(decodes), was_idle=was_idle)
+        offered = [shape.budget for shape in self.runner.buckets.shapes_for(batch.size)]
+        if not decodes or len(offered) == 1:
+            return [*batch, offered[0]]
+        return [*batch, self._budgets.choose(_workload(batch, decodes), offered)]
+
+    def _send_prefill(self, plan: StepPlan, mode: Mode) -> _Prefill:
+        result = self.runner.prefill(plan.tiles)
+        self.counters.prefill_tokens += sum(len(s.page_tokens(page)) for s, page in plan.tiles)
+        starts = [
+            (_member(start.sequence), self.runner.start(start, plan.tiles[start.tile], mode))
+            for start in plan.starts
+        ]
+        return _Prefill(result, {sequence for sequence, _ in (*plan.tiles, *plan.starts)}, starts)
+
+    def _send_rounds(self, decodes: list[Sequence], batch: Batch, budget: int) -> _Rounds:
+        shape = next(shape for shape in self.runner.buckets.shapes if shape.budget == budget)
+        step = self.runner.decode_step(batch, shape)
+        reports, trees = self.runner.decode(decodes, step)
+        for sequence in decodes:
+            sequence.passes_in_flight += step.rounds
+        return _Rounds(reports, list(map(_member, decodes)), step, _workload(batch, decodes), trees)
+
+    def _read_oldest(self) -> None:
+        sent, _, seconds = self._pipeline.collect(lambda sent: sent.result.block_until_ready())
+        if isinstance(sent, _Prefill):
+            self._read_prefill(sent, seconds)
+        else:
+            self._read_rounds(sent, seconds)
+        self._flush()
+
+    def _read_prefill(self, sent: _Prefill, seconds: float) -> None:
+        for sequence in sent.sequences:
+            sequence.prefill_seconds += seconds
+        for member, reports in sent.starts:
+            if member.stayed:
+                member.sequence.passes_in_flight -= 1
+                self._record(member.sequence, StepReport(reports).rows()[0], Delta(0))
+
+    def _read_rounds(self, sent: _Rounds, seconds: float) -> None:
+        live = {row: member.sequence for row, member in enumerate(sent.members) if member.stayed}
+        if not live:
+            return
+        report = StepReport(sent.result)
+        self._learn(sent, report, live, seconds)
+        rows = report.rows()
+        trees = jax.device_get(sent.trees)
+        for row, sequence in live.items():
+            ran = [index for index, count in enumerate(rows[row].counts) if count]
+            sequence.passes_in_flight -= sent.step.rounds
+            sequence.rounds += len(ran)
+            rounds = Delta(
+                request=0,
+                round_counts=[rows[row].counts[index] for index in ran],
+                budget=sent.step.shape.budget,
+                round_seconds=seconds,
+                trees=[jax.tree.map(itemgetter((i, row)), trees) for i in ran] if trees else (),
+            )
+            self._record(sequence, rows[row], rounds)
+
+    def _learn(
+        self, sent: _Rounds, report: StepReport, live: dict[int, Sequence], seconds: float
+    ) -> None:
+        budget = sent.step.shape.budget
+        self._batches.add_step(seconds)
+        if budget:
+            self.counters.drafted_rounds += report.uncut_rounds(list(live))
+            self.counters.accepted_drafts += report.accepted_drafts(list(live))
+        if len(self.runner.buckets.shapes) == 1:
+            return
+        left = {row: sequence.tokens_left for row, sequence in live.items()}
+        rows = pacing_rows(left, others_wait=bool(self.scheduler.waiting))
+        for nodes in report.accepted_nodes(rows):
+            self._budgets.add_nodes(budget, nodes)
+        # Rounds in which every row had ended are cheap, and would flatter their budget.
+        if report.ran_every_round(list(live)):
+            self._budgets.add_time(sent.workload, budget, seconds / sent.step.rounds)
+
+    def _record(self, sequence: Sequence, row: RowReport, rounds: Delta) -> None:
+        self.scheduler.extend(sequence, row.tokens)
+        finish_reason = _FINISH_REASONS.get(row.status)
+        if not row.tokens and finish_reason is None:
+            return
+        delta = rounds._replace(
+            request=sequence.index,
+            token_ids=row.tokens,
+            logprobs=row.logprobs,
+            finish_reason=finish_reason,
+            error=_non_finite(sequence) if row.status == Status.NON_FINITE else None,
+            prefill_seconds=sequence.prefill_seconds,
+            cached_tokens=sequence.cached_tokens,
+            preemptions=sequence.preemptions,
+        )
+        self._deltas[sequence.caller].append(delta)
+        if finish_reason is not None:
+            self._remove(sequence)
+
+    def _fail(self, sequences: list[Sequence], error: Exception) -> None:
+        for sequence in sequences:
+            self._deltas[sequence.caller].append(Delta.failed(sequence.index, error))
+            self._remove(sequence)
+        self._flush()
+
+    def _remove(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        del self._sequences[sequence.caller][sequence.index]
+        if not self._sequences[sequence.caller]:
+            del self._sequences[sequence.caller]
+
+    def _flush(self) -> None:
+        while self._deltas:
+            self._deliver(*self._deltas.popitem())
+
+    def _clock(self) -> float:
+        """Wall time that stands still while programs compile."""
+        return time.perf_counter() - self.runner.compile_seconds
+
+
+def _member(sequence: Sequence) -> _Member:
+    return _Member(sequence, sequence.preemptions)
+
+
+def _workload(batch: Batch, decodes: list[Sequence]) -> Workload:
+    return workload_of(batch, [len(sequence.token_ids) for sequence in decodes])
+
+
+def _non_finite(sequence: Sequence) -> NonFiniteLogitsError:
+    problem = f"the target's logits for position {len(sequence.token_ids)} are NaN or infinite"
+    return NonFiniteLogitsError(f"{problem}; the weights may be damaged")

@@ -1,0 +1,140 @@
+"""Owns the device's arrays and the compiled programs, and turns plans into dispatches."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from tqdm import tqdm
+
+from kdtree_jax.decode.round import RoundResult
+from kdtree_jax.decode.tree_shape import TreeShape
+from kdtree_jax.decode.weights import Weights
+from kdtree_jax.engine.buckets import Batch, Buckets, Mode
+from kdtree_jax.engine.compile.programs import Programs
+from kdtree_jax.engine.plan import Start, Tile
+from kdtree_jax.engine.report import Reports
+from kdtree_jax.engine.sequence import Sequence
+from kdtree_jax.engine.step_inputs import StepInputs
+from kdtree_jax.engine.steps import CopyStep, DecodeStep, DeviceState, PrefillStep, StartStep, Step
+from pallas_kernels.attention.geometry import PAGE_SIZE
+
+
+class ModelRunner:
+    def __init__(
+        self,
+        weights: Weights,
+        buckets: Buckets,
+        *,
+        pages: int,
+        max_model_len: int,
+        with_trees: bool = False,
+    ) -> None:
+        self.weights = weights
+        self.buckets = buckets
+        self.pages = pages
+        self.inputs = StepInputs(
+            slots=buckets.max_num_seqs,
+            max_model_len=max_model_len,
+            vocab_size=weights.target.config.vocab_size,
+            stop_token_ids=weights.stop_token_ids,
+        )
+        self.state = self._allocate()
+        self.programs = Programs(weights, self.state)
+        self.ready: set[Batch] = set()
+        self.compile_seconds = self.last_compile_seconds = 0.0
+        self.compiling = False
+        # Called between programs. It may raise, so that closing need not wait for them all.
+        self.on_progress: Callable[[], None] = lambda: None
+        self._with_trees = with_trees
+
+    def prepare(self, batches: Iterable[Batch], *, progress: bool = False) -> None:
+        """Compiles all that these batches can need, and all prefill."""
+        batches = list(batches)
+        steps: list[Step] = [*map(PrefillStep, self.buckets.prefill_tiles), CopyStep()]
+        for batch in batches:
+            steps.append(StartStep(batch.mode))
+            steps += [self.decode_step(batch, s) for s in self.buckets.shapes_for(batch.size)]
+        self.compile(steps, progress=progress)
+        self.ready.update(batches)
+
+    def compile(self, steps: Iterable[Step], *, progress: bool = False) -> None:
+        """Compiles side by side. With `progress`, it shows a bar and runs each program once."""
+        missing = [step for step in dict.fromkeys(steps) if step not in self.programs.compiled]
+        started = time.perf_counter()
+        self.compiling = True
+        try:
+            with tqdm(total=2 * len(missing), desc="Compiling", disable=not progress) as bar:
+                futures = {}
+                for step in missing:
+                    self.on_progress()
+                    futures[step] = self.programs.start(step, self.inputs.idle(step))
+                    bar.update()
+                for step, future in futures.items():
+                    self.on_progress()
+                    self.programs.compiled[step] = future.result()
+                    bar.update()
+            if self.weights.on_gpu:
+                self.rehearse()
+        finally:
+            self.compiling = False
+            self.last_compile_seconds = time.perf_counter() - started
+            self.compile_seconds += self.last_compile_seconds
+
+    def rehearse(self) -> None:
+        """Runs every program on idle inputs. On a GPU a first run builds CUDA graphs, which is
+        slow, and loading any program drops the graphs of all the others."""
+        for step in self.programs.compiled:
+            self.run(step, self.inputs.idle(step))
+        jax.block_until_ready(self.state)
+
+    def prefill(self, tiles: list[Tile]) -> jax.Array:
+        """Returns an array that is ready when the pass has run."""
+        step = PrefillStep(self.buckets.tiles_for(len(tiles)))
+        return self.run(step, self.inputs.tiles(tiles, step.tiles))
+
+    def start(self, start: Start, tile: Tile, mode: Mode) -> Reports:
+        if tile.sequence is not start.sequence:
+            pages = tile.sequence.pages[tile.page], start.sequence.pages[tile.page]
+            self.run(CopyStep(), self.inputs.page_copy(*pages))
+        reports = self.run(StartStep(mode), self.inputs.new_row(start))
+        reports.copy_to_host_async()
+        return reports
+
+    def decode(
+        self, sequences: list[Sequence], step: DecodeStep
+    ) -> tuple[Reports, RoundResult | None]:
+        reports, trees = self.run(step, self.inputs.batch_rows(sequences, step.batch.size))
+        reports.copy_to_host_async()
+        return reports, trees
+
+    def decode_step(self, batch: Batch, shape: TreeShape) -> DecodeStep:
+        return DecodeStep(batch, shape, self.buckets.rounds.at(shape.budget), self._with_trees)
+
+    def run(self, step: Step, inputs: Any) -> Any:
+        self.state, report = self.programs.run(step, self.state, inputs)
+        return report
+
+    def reset(self) -> None:
+        """After a failed step, which may have taken the donated arrays with it."""
+        for array in jax.tree.leaves(self.state):
+            array.delete()  # two caches would not fit
+        self.state = self._allocate()
+
+    def release(self) -> None:
+        """Lets go of the device's memory, though others may still hold the runner."""
+        del self.state, self.weights, self.programs
+
+    def _allocate(self) -> DeviceState:
+        target, mesh = self.weights.target, self.weights.mesh
+
+        def zeros(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+            return jnp.zeros(shape, dtype, device=NamedSharding(mesh, PartitionSpec()))
+
+        row = self.inputs.idle(StartStep(Mode.GREEDY)).row
+        slots = jax.tree.map(lambda a: zeros((self.inputs.slots, *a.shape[1:]), a.dtype), row)
+        hidden_shape = self.buckets.prefill_tiles[-1], PAGE_SIZE, target.config.hidden_size
+        hidden = zeros(hidden_shape, target.runtime.dtype)
+        return DeviceState(self.weights.allocate_caches(self.pages), slots, hidden)

@@ -1,0 +1,112 @@
+"""Lays a step's plan out as arrays, on the host. With no sequences, a step's inputs are idle."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int32
+
+from kdtree_jax.decode.packed_prefill import Tiles
+from kdtree_jax.decode.sampling_params import SamplingParams, seed_words
+from kdtree_jax.decode.state import Rows, Status
+from kdtree_jax.engine.plan import Start, Tile
+from kdtree_jax.engine.sequence import Sequence
+from kdtree_jax.engine.steps import (
+    BatchRows,
+    CopyStep,
+    DecodeStep,
+    NewRow,
+    PageCopy,
+    PrefillStep,
+    StartStep,
+    Step,
+)
+from kdtree_jax.layers.cache import NO_PAGE, pages_for
+from kdtree_jax.layers.sampler import Sampler
+from pallas_kernels.attention.geometry import PAGE_SIZE
+from pallas_kernels.trees import PAD
+
+_NOBODY = Sequence.of(0, 0, [0], SamplingParams(), context=2)
+
+
+@dataclass(frozen=True)
+class StepInputs:
+    slots: int
+    max_model_len: int
+    vocab_size: int
+    stop_token_ids: tuple[int, ...]  # the model's own
+
+    def idle(self, step: Step) -> Any:
+        match step:
+            case PrefillStep():
+                return self.tiles([], step.tiles)
+            case CopyStep():
+                return self.page_copy(0, NO_PAGE)
+            case StartStep():
+                return self.new_row(Start(_NOBODY, tile=0))
+            case DecodeStep():
+                return self.batch_rows([], step.batch.size)
+
+    def tiles(self, tiles: list[Tile], size: int) -> Tiles:
+        token_ids: Any = np.full((size, PAGE_SIZE), PAD, np.int32)
+        starts: Any = np.zeros(size, np.int32)
+        for index, (sequence, page) in enumerate(tiles):
+            tokens = sequence.page_tokens(page)
+            token_ids[index, : len(tokens)] = tokens
+            starts[index] = page * PAGE_SIZE
+        return Tiles(token_ids, starts, self._page_table([tile.sequence for tile in tiles], size))
+
+    def page_copy(self, source: int, destination: int) -> PageCopy:
+        return PageCopy(_array(source), _array(destination))
+
+    def batch_rows(self, sequences: list[Sequence], size: int) -> BatchRows:
+        slots = [sequence.slot for sequence in sequences] + [self.slots] * (size - len(sequences))
+        return BatchRows(_array(slots), self._page_table(sequences, size))
+
+    def new_row(self, start: Start) -> NewRow:
+        sequence = start.sequence
+        tokens: Any = np.zeros((1, self.max_model_len), np.int32)
+        tokens[0, : len(sequence.token_ids)] = sequence.token_ids
+        row = Rows(
+            tokens=tokens,
+            lengths=_array([len(sequence.token_ids)]),
+            prompt_lengths=_array([sequence.prompt_length]),
+            output_lengths=_array([sequence.output_length]),
+            output_limits=_array([sequence.max_length - sequence.prompt_length]),
+            stops=self._stops(sequence.params),
+            page_table=_array([[]]),
+            status=_array([Status.PREFILL]),
+            skips_draft=_array([False], bool),
+            sampler=_sampler(sequence.params),
+        )
+        slot = self.slots if sequence.slot is None else sequence.slot
+        return NewRow(_array([slot]), _array([start.tile]), row)
+
+    def _stops(self, params: SamplingParams) -> Any:
+        own = [] if params.ignore_eos else [i for i in self.stop_token_ids if i < self.vocab_size]
+        stops = np.zeros((1, self.vocab_size), bool)
+        stops[0, [*params.stop_token_ids, *own]] = True
+        return stops
+
+    def _page_table(self, sequences: list[Sequence], size: int) -> Int32[Any, "size P"]:
+        table = np.full((size, pages_for(self.max_model_len)), NO_PAGE, np.int32)
+        for row, sequence in enumerate(sequences):
+            same = row and sequence is sequences[row - 1]  # copying is faster than converting
+            pages = table[row - 1] if same else sequence.pages
+            table[row, : len(pages)] = pages
+        return table
+
+
+def _sampler(params: SamplingParams) -> Sampler:
+    return Sampler(
+        temperature=_array([params.temperature], np.float32),
+        top_k=_array([params.top_k]),
+        top_p=_array([params.top_p], np.float32),
+        min_p=_array([params.min_p], np.float32),
+        seed=_array([seed_words(params.seed or 0)], np.uint32),
+    )
+
+
+def _array(values: Any, dtype: Any = np.int32) -> Any:
+    """A numpy array, in the place of the device's."""
+    return np.array(values, dtype)

@@ -1,0 +1,139 @@
+"""What the engine runs on the device. A step's fields are static, and name its program.
+
+Each takes the weights, the state and the host's inputs, and returns the new state and a report.
+A slot or page that is out of range marks padding: it reads as idle, and writes to it are dropped.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int32
+
+from kdtree_jax.decode.choose import choose_tokens
+from kdtree_jax.decode.commit import emit
+from kdtree_jax.decode.packed_prefill import Tiles, prefill_tiles
+from kdtree_jax.decode.round import RoundResult, run_rounds
+from kdtree_jax.decode.state import DecodeState, Rows, Status
+from kdtree_jax.decode.tree_shape import TreeShape
+from kdtree_jax.decode.weights import Caches, Weights
+from kdtree_jax.engine.buckets import Batch, Mode
+from kdtree_jax.engine.report import Report, Reports, make_report
+from kdtree_jax.layers.sampler import Choice
+from pallas_kernels.attention.geometry import PAGE_SIZE
+
+
+class DeviceState(NamedTuple):
+    caches: Caches
+    slots: Rows  # a row for each slot. The page table is the host's, and comes with every step
+    hidden: Float[Array, "tiles 64 hidden"]  # the final states of the last prefill pass
+
+
+@dataclass(frozen=True)
+class PrefillStep:
+    tiles: int
+
+    def __call__(
+        self, weights: Weights, state: DeviceState, tiles: Tiles
+    ) -> tuple[DeviceState, Int32[Array, "tiles"]]:
+        """Its report only gives the host something to wait for."""
+        caches, hidden = prefill_tiles(weights, state.caches, tiles)
+        hidden = state.hidden.at[: self.tiles].set(hidden)
+        return DeviceState(caches, state.slots, hidden), tiles.starts
+
+
+class PageCopy(NamedTuple):
+    source: Int32[Array, ""]
+    destination: Int32[Array, ""]
+
+
+@dataclass(frozen=True)
+class CopyStep:
+    def __call__(
+        self, weights: Weights, state: DeviceState, copy: PageCopy
+    ) -> tuple[DeviceState, None]:
+        def copy_page(pages: Array) -> Array:
+            return pages.at[copy.destination].set(pages[copy.source], mode="drop")
+
+        return state._replace(caches=jax.tree.map(copy_page, state.caches)), None
+
+
+class NewRow(NamedTuple):
+    slot: Int32[Array, "1"]
+    tile: Int32[Array, "1"]  # of the last prefill pass, with the row's last token
+    row: Rows
+
+
+@dataclass(frozen=True)
+class StartStep:
+    """Chooses the token after a finished prefill, and puts the row in its slot."""
+
+    mode: Mode
+
+    def __call__(
+        self, weights: Weights, state: DeviceState, new: NewRow
+    ) -> tuple[DeviceState, Reports]:
+        last = state.hidden[new.tile, (new.row.lengths - 1) % PAGE_SIZE][:, None]
+        inputs = last, _in_mode(new.row, self.mode)
+        caches, choice = weights.run_sharded(_choose_next, state.caches, inputs)
+        row, counts = emit(new.row, choice, offered=jnp.ones(1, jnp.int32))
+        slots = jax.tree.map(partial(_scatter, new.slot), state.slots, row)
+        report = make_report(row.status, counts, choice, path=jnp.zeros((1, 1), jnp.int32))
+        return DeviceState(caches, slots, state.hidden), report[None]
+
+
+class BatchRows(NamedTuple):
+    slots: Int32[Array, "B"]
+    page_table: Int32[Array, "B P"]
+
+
+@dataclass(frozen=True)
+class DecodeStep:
+    """Gathers some slots into a batch, runs a few rounds, and writes the rows back."""
+
+    batch: Batch
+    shape: TreeShape
+    rounds: int
+    with_trees: bool
+
+    def __call__(
+        self, weights: Weights, state: DeviceState, batch: BatchRows
+    ) -> tuple[DeviceState, tuple[Reports, RoundResult | None]]:
+        slots = state.slots
+        rows = jax.tree.map(lambda field: field.take(batch.slots, 0, mode="clip"), slots)
+        status = jnp.where(batch.slots < len(slots.status), rows.status, jnp.int32(Status.IDLE))
+        rows = _in_mode(rows._replace(status=status, page_table=batch.page_table), self.batch.mode)
+        (caches, rows), reports = run_rounds(
+            weights, DecodeState(state.caches, rows), self.shape, self.rounds, self._report
+        )
+        changed: dict[str, Any] = {
+            name: _scatter(batch.slots, getattr(slots, name), getattr(rows, name))
+            for name in ("tokens", "lengths", "output_lengths", "status", "skips_draft")
+        }
+        return DeviceState(caches, slots._replace(**changed), state.hidden), reports
+
+    def _report(self, rows: Rows, result: RoundResult) -> tuple[Report, RoundResult | None]:
+        assert result.choice is not None
+        report = make_report(rows.status, result.counts, result.choice, result.path)
+        return report, result._replace(choice=None) if self.with_trees else None
+
+
+Step = PrefillStep | CopyStep | StartStep | DecodeStep
+
+
+def _in_mode(rows: Rows, mode: Mode) -> Rows:
+    """Without the settings that this mode leaves out, so that their code is not compiled."""
+    return rows._replace(sampler=None) if mode == Mode.GREEDY else rows
+
+
+def _choose_next(
+    weights: Weights, caches: Caches, inputs: tuple[Float[Array, "B 1 hidden"], Rows]
+) -> tuple[Caches, Choice]:
+    hidden, rows = inputs
+    return caches, choose_tokens(weights.target, hidden, rows.lengths[:, None], rows.sampler)
+
+
+def _scatter(slots: Int32[Array, "B"], field: Array, values: Array) -> Array:
+    return field.at[slots].set(values, mode="drop")

@@ -1,0 +1,75 @@
+"""Which programs a step runs, and when they are compiled."""
+
+from dataclasses import replace
+from itertools import groupby
+
+import pytest
+
+from kdtree_jax import LLM
+from kdtree_jax.engine import batching, buckets
+from kdtree_jax.engine.buckets import Batch, Mode
+from kdtree_jax.engine.loop import EngineLoop
+from kdtree_jax.engine.steps import DecodeStep, PrefillStep
+from tests.support import engines, toy
+from tests.support.requests import PLAIN, PROMPTS, TWENTY
+
+MIXED = [TWENTY, replace(TWENTY, max_tokens=5, temperature=1, seed=0)]
+
+
+def batches_of(llm, prompts, params):
+    """The batches that its rounds went through, and the time that it compiled."""
+    with engines.recorded_steps() as steps:
+        completions = llm.generate(prompts, params)
+    rounds = (step.batch for step in steps if isinstance(step, DecodeStep))
+    return [batch for batch, _ in groupby(rounds)], max(
+        c.stats.compile_seconds for c in completions
+    )
+
+
+def test_after_a_warm_up_a_batch_shrinks_drops_the_sampler_and_compiles_nothing(toy_target, capsys):
+    llm = LLM(toy_target, **PLAIN)
+    llm.warm_up()
+    assert "Compiling: 100%" in capsys.readouterr().err
+    batches, seconds = batches_of(llm, [[1], [2]], MIXED)
+    assert (batches[0], batches[-1], seconds) == (Batch(2, Mode.SAMPLED), Batch(1, Mode.GREEDY), 0)
+
+
+def test_without_one_it_shrinks_only_once_that_is_worth_a_compile(toy_target, monkeypatch):
+    llm = LLM(toy_target, **PLAIN)
+    monkeypatch.setattr(batching, "_LEAST_PATIENCE_SECONDS", float("inf"))
+    assert batches_of(llm, [[1], [2]], MIXED)[0] == [Batch(2, Mode.SAMPLED)]
+    monkeypatch.setattr(batching, "_LEAST_PATIENCE_SECONDS", 0)
+    llm._client.engine.loop.runner.last_compile_seconds = 0
+    assert batches_of(llm, [[1], [2]], MIXED)[0] == [Batch(2, Mode.SAMPLED), Batch(1, Mode.GREEDY)]
+
+
+def test_prompts_share_the_smallest_pass_that_holds_them(toy_target, outputs, monkeypatch):
+    monkeypatch.setattr(buckets, "CPU_PREFILL_SIZES", (128, 320))
+    llm = LLM(toy_target, **PLAIN)
+    with engines.recorded_steps() as steps:
+        completions = llm.generate(PROMPTS[2:4], TWENTY) + llm.generate(PROMPTS[:2], TWENTY)
+    assert [step.tiles for step in steps if isinstance(step, PrefillStep)] == [5, 5, 2]
+    assert [each.token_ids for each in completions] == outputs[2:4] + outputs[:2]
+
+
+def test_a_stream_gets_a_round_after_every_pass_of_a_long_prompt(llm):
+    with engines.recorded_steps() as steps:
+        llm.generate([[1], toy.prompt(390, seed=390)], TWENTY)
+    kinds = [type(step) for step in steps if isinstance(step, PrefillStep | DecodeStep)]
+    assert kinds[:9] == [PrefillStep, DecodeStep] * 4 + [DecodeStep]
+
+
+def test_a_round_is_sent_before_the_last_is_read_but_none_past_the_limit(llm, monkeypatch):
+    read = EngineLoop._read_oldest
+    with engines.recorded_steps() as events:
+        monkeypatch.setattr(EngineLoop, "_read_oldest", lambda loop: events.append(0) or read(loop))
+        llm.generate([[1]], replace(TWENTY, max_tokens=4))
+    names = [type(event).__name__.removesuffix("Step") if event else "read" for event in events]
+    assert names == ["Prefill", "Start", *["Decode", "read"] * 3, "read"]
+
+
+@pytest.mark.parametrize(
+    ("max_num_seqs", "sizes"), [(1, [1]), (6, [1, 2, 4, 6]), (32, [1, 2, 4, 8, 16, 32])]
+)
+def test_batch_sizes_are_powers_of_two_up_to_the_slots(max_num_seqs, sizes):
+    assert buckets.Buckets((), (2,), max_num_seqs).batch_sizes == sizes

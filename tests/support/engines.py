@@ -1,0 +1,56 @@
+"""Looks inside an `LLM`'s engine."""
+
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from kdtree_jax.engine.loop import EngineLoop
+from kdtree_jax.engine.model_runner import ModelRunner
+
+
+def when_idle(llm, look):
+    """`look(loop)`, once all earlier requests have ended."""
+    return llm._client.engine.run_when_idle("test", look)
+
+
+def assert_nothing_is_left(llm):
+    def look(loop):
+        pool = loop.scheduler.pool
+        return pool.size - pool.free, loop.scheduler.running, loop._sequences
+
+    assert when_idle(llm, look) == (0, [], {})
+
+
+def prefill_tokens(llm):
+    return when_idle(llm, lambda loop: loop.counters.prefill_tokens)
+
+
+@contextmanager
+def recorded_steps():
+    """The steps that any engine sends meanwhile."""
+    steps, run = [], ModelRunner.run
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ModelRunner, "run", lambda self, *a: steps.append(a[0]) or run(self, *a))
+        yield steps
+
+
+@contextmanager
+def held_after(steps):
+    """Holds engines after so many steps. Yields an event that is set once one is held."""
+    held, go, step, left = threading.Event(), threading.Event(), EngineLoop.step, [steps]
+
+    def gated(loop):
+        if not loop.idle:
+            left[0] -= 1
+        if left[0] < 0:
+            held.set()
+            go.wait(60)
+        step(loop)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(EngineLoop, "step", gated)
+        try:
+            yield held
+        finally:
+            go.set()

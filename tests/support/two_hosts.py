@@ -1,0 +1,80 @@
+"""What each of two processes runs for tests/engine/test_hosts.py. It prints one JSON object."""
+
+import json
+import sys
+import time
+from dataclasses import replace
+from queue import SimpleQueue
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from kdtree_jax import LLM, SamplingParams
+from kdtree_jax.client.output import OutputProcessor
+from kdtree_jax.engine.call import Call
+from tests.support import toy
+
+PROMPTS = [toy.prompt(length, seed=length) for length in (190, 120, 60, 3, 130, 190)]
+EACH = [
+    SamplingParams(max_tokens=limit, temperature=1, seed=limit, ignore_eos=True)
+    for limit in (10, 90, 80, 20, 70, 30)
+]
+
+
+def same_calls(llm):
+    """More than the slots and pages hold, with a dropped stream and a stop string."""
+    seen = {}
+    stream = llm.stream_generate(PROMPTS[3], replace(EACH[3], max_tokens=300))
+    next(stream)
+    completions = llm.generate(PROMPTS, EACH)
+    del stream
+    seen["overload"] = [each.token_ids for each in completions]
+    seen["preemptions"] = sum(each.stats.preemptions for each in completions)
+    stop = replace(EACH[1], stop=completions[1].text[5:7])
+    seen["stopped"] = llm.generate([PROMPTS[1]], stop)[0].token_ids
+    seen["own collective"] = multihost_utils.process_allgather(np.int32(1)).tolist()
+    seen["unseeded"] = llm.generate([[1]], replace(EACH[0], seed=None))[0].token_ids
+    return seen
+
+
+def different_calls(llm, rank):
+    errors = []
+    for prompts, params in ([[1 + rank]], EACH[0]), ([[1]], EACH[rank]), ([[1]] * (1 + rank), None):
+        try:
+            llm.generate(prompts, params)
+        except ValueError as error:
+            errors.append(str(error))
+    return {"errors": errors, "afterwards": llm.generate([PROMPTS[0]], EACH[0])[0].token_ids}
+
+
+def first_process_alone(llm):
+    """As a server does. Its callers give up at moments that the other process cannot know."""
+    client, deliveries = llm._client, SimpleQueue()
+    for patience in 0.0, 0.002, 0.02:
+        impatient = Call(client.engine, lambda _: None, on_every_host=False)
+        impatient.submit([client.config.inputs.request(PROMPTS[4], EACH[4])] * 3)
+        time.sleep(patience)
+        impatient.close()
+    request = client.config.inputs.request(PROMPTS[0], EACH[0])
+    Call(client.engine, deliveries.put, on_every_host=False).submit([request])
+    output = OutputProcessor(request, None)
+    while output.finish_reason is None:
+        output.add(*deliveries.get())
+    llm.close()
+    return {"alone": output.token_ids}
+
+
+def main(port, rank, target, drafter):
+    jax.distributed.initialize(f"127.0.0.1:{port}", 2, rank)
+    options = {"dtype": "float32", "max_num_seqs": 2, "max_cache_tokens": toy.CONTEXT}
+    llm = LLM(target, drafter, tensor_parallel_size=2, **options)
+    seen = same_calls(llm) | different_calls(llm, rank)
+    if rank == 0:
+        seen |= first_process_alone(llm)
+    llm._client.engine.join()
+    print(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])
