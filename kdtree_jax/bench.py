@@ -15,6 +15,7 @@ from kdtree_jax.benchmarks import (
     pretrained,
     requests,
     sampling,
+    serving,
     throughput,
 )
 from kdtree_jax.benchmarks import round as round_times
@@ -23,6 +24,7 @@ from kdtree_jax.cli import command, model_flags
 JSON_FORMAT_VERSION = 1
 _ON_A_MODEL = {
     "round": round_times,
+    "serving": serving,
     "decode": decode,
     "pretrained": pretrained,
     "throughput": throughput,

@@ -17,6 +17,20 @@ def test_mixed_requests_equal_their_solo_runs_and_lose_no_page(toy_target, capsy
     assert last["checked"] == last["equal to solo"] == 9
 
 
+def test_serving_runs_every_case_and_its_agents_hit_the_cache(toy_target, capsys):
+    """The lengths are far below a page, except that the agents' histories grow past one."""
+    model = "--model", toy_target, "--draft-model", "ngram", "--load-format", "auto", *SMALL[:-2]
+    sizes = "--mock-devices", 1, "--max-model-len", 400, "--max-cache-tokens", 4000, "--repeats", 1
+    found = {}
+    for shrink, cases in (200, "one-prompt burst next-turn pause early-stop"), (32, "agents"):
+        flags = *model, *sizes, "--shrink", shrink, "--cases", *cases.split()
+        bench.main(["serving", "--json", *map(str, flags)])
+        for row in json.loads(capsys.readouterr().out)["rows"]:
+            found.setdefault(row["case"], []).append(row["result"])
+    assert [len(results) for results in found.values()] == [5, 1, 2, 2, 2, 4]
+    assert found["agents"][1] > 50 and found["agents"][3] == 0
+
+
 def test_throughput_holds_auto_against_the_best_fixed_budget(toy_target, capsys):
     model = "--model", toy_target, "--tensor-parallel-size", 1, "--data", "stdlib"
     sizes = "--batch-sizes", 2, "--sampled-batch-size", 0, "--num-prompts", 2, "--max-tokens", 6

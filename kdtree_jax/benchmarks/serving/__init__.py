@@ -1,0 +1,60 @@
+"""What agents' traffic meets in the engine. By default: Kimi K2.6 as rank 0 of 8, on dummy
+weights and mocked collectives, so the times leave out communication."""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+from kdtree_jax.benchmarks.common.rank_zero import act_as_rank_zero, add_mock_flag
+from kdtree_jax.benchmarks.common.shared_experts import add_expert_sets_flag, plan_and_load
+from kdtree_jax.benchmarks.common.stand_ins import with_seeded_choices
+from kdtree_jax.benchmarks.serving import cases
+from kdtree_jax.benchmarks.serving.traffic import Traffic
+from kdtree_jax.cli.command import note
+from kdtree_jax.client.client import EngineClient
+from kdtree_jax.engine.buckets import Batch, Mode
+
+_CASES = {
+    "one-prompt": cases.one_prompt,
+    "burst": cases.burst,
+    "next-turn": cases.next_turn,
+    "pause": cases.pause,
+    "agents": cases.agents,
+    "early-stop": cases.early_stop,
+}
+_KIMI = {
+    "model": "preset:kimi-k2.6",
+    "draft_model": "preset:kimi-k2.6-dflash",
+    "load_format": "dummy",
+    "mock_devices": 8,
+    "tree_budget": 7,
+    "max_model_len": 66_560,
+    "max_cache_tokens": 400_000,
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_mock_flag(parser)
+    add_expert_sets_flag(parser)
+    add = parser.add_argument
+    add("--cases", nargs="+", choices=list(_CASES), default=list(_CASES)[:-1])
+    add("--shrink", type=int, default=1, help="divides every length, for a smaller model")
+    add("--repeats", type=int, default=5, help="of the short cases; the median counts")
+    parser.set_defaults(**_KIMI)
+
+
+def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    act_as_rank_zero(args.mock_devices)
+    config, weights = plan_and_load(args)
+    if config.blueprint.dummy:
+        weights = with_seeded_choices(weights)
+    client = EngineClient(config, weights=weights)
+    traffic = Traffic(client, config, shrink=args.shrink, repeats=args.repeats)
+    sizes = {config.buckets.batch_for(rows) for rows in (1, cases.CONVERSATIONS, cases.CROWD)}
+    batches = [Batch(size, Mode.GREEDY) for size in sizes]
+    client.engine.run_when_idle("prepare", lambda loop: loop.runner.prepare(batches))
+    note(f"compiled in {client.compile_seconds:.0f} s")
+    for name in args.cases:
+        for work, value, unit in _CASES[name](traffic):
+            yield {"case": name, "result": value, "unit": unit, "work": work}
+    client.close()
