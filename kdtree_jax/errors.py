@@ -20,6 +20,10 @@ class UserError(ValueError):
         super().__init__(one_line(message, _MAX_MESSAGE))
 
 
+class PromptTooLongError(UserError):
+    """The context cannot hold it. An agent answers this one by shortening its history."""
+
+
 def one_line(text: str, limit: int) -> str:
     """Cuts the middle out of a long text, and escapes what a terminal or a log would obey."""
     if len(text) > limit:

@@ -10,7 +10,7 @@ import numpy as np
 
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
-from kdtree_jax.errors import UserError, quote, require_bool, require_int
+from kdtree_jax.errors import PromptTooLongError, UserError, quote, require_bool, require_int
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.text import Tokenizer
 from kdtree_jax.text.files import NO_TOKENIZER
@@ -109,7 +109,7 @@ class InputProcessor:
         if not ids:
             raise UserError(f"{label} is empty; give at least one token")
         if len(ids) >= (context := self.max_model_len):
-            raise UserError(
+            raise PromptTooLongError(
                 f"{label} has {len(ids)} tokens, which leaves no room for output in the context "
                 f"of {context} (max_model_len); shorten it"
             )
@@ -119,7 +119,7 @@ class InputProcessor:
         """Spares the time that it takes to encode a huge text."""
         context = self.max_model_len
         if characters > context * self.require_tokenizer().longest_token:
-            raise UserError(
+            raise PromptTooLongError(
                 f"{label} has {characters:,} characters, more than the context of {context} tokens "
                 "(max_model_len) can hold; shorten it"
             )

@@ -37,11 +37,23 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
         controls = _more_controls(config, vocabulary, vocabulary.controls)
     else:
         return None
-    named = {key: _token_name(config, key) for key in _NAMED_TOKENS if key in config}
+    named = _named_tokens(config)
     eos = controls.get(named.get("eos_token", ""))
     source = _read_template(folder / TEMPLATE_FILE, config)
     template = None if source is None else ChatTemplate(*source, named, Disguise(controls))
     return Tokenizer(vocabulary, controls, None if eos is None else eos.token_id, template)
+
+
+def describe_tokenizer(folder: Path) -> dict[str, str | None]:
+    """Its named tokens and its chat template, under the keys of the config."""
+    config = Fields.read(folder / CONFIG_FILE, optional=True)
+    template = _read_template(folder / TEMPLATE_FILE, config)
+    named = dict.fromkeys(_NAMED_TOKENS) | _named_tokens(config)
+    return {**named, "chat_template": None if template is None else template[0]}
+
+
+def _named_tokens(config: Fields) -> dict[str, str]:
+    return {key: _token_name(config, key) for key in _NAMED_TOKENS if key in config}
 
 
 def _more_controls(

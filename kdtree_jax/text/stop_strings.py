@@ -8,9 +8,13 @@ class StopFilter:
     """Lets text through once no stop string can start in it."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.found: str | None = None  # the stop string that ended the text
         self._stops = sorted(stops)
         self._held = ""  # the longest end of the text that a stop string starts with
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def feed(self, piece: str) -> str:
         """The text that is now final. It ends for good before the first stop string."""
@@ -19,9 +23,9 @@ class StopFilter:
         if not self._stops:
             return piece
         window = self.flush() + piece
-        if matches := [window.index(stop) for stop in self._stops if stop in window]:
-            self.stopped = True
-            return window[: min(matches)]
+        if matches := [(window.index(stop), stop) for stop in self._stops if stop in window]:
+            start, self.found = min(matches)
+            return window[:start]
         final = next(i for i in range(len(window) + 1) if self._starts_a_stop(window[i:]))
         self._held = window[final:]
         return window[:final]
