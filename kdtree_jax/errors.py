@@ -2,8 +2,8 @@
 
 import math
 import reprlib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -89,3 +89,12 @@ def require_shallow(name: str, value: Any, levels: int = MAX_NESTING) -> None:
         for item in value.values() if isinstance(value, Mapping) else value:
             if not isinstance(item, str | int):
                 require_shallow(name, item, levels - 1)
+
+
+@contextmanager
+def blaming(where: str) -> Iterator[None]:
+    """Says where a user's mistake was made."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None

@@ -2,12 +2,21 @@
 
 import argparse
 import sys
+from itertools import islice
 from pathlib import Path
 
 import jax
 from tqdm import tqdm
 
-from kdtree_jax.cli import command, hosts, model_flags, prompts, prompts_file, results
+from kdtree_jax.cli import (
+    command,
+    hosts,
+    model_flags,
+    prompts,
+    prompts_file,
+    results,
+    sampling_flags,
+)
 from kdtree_jax.cli.command import note, say
 from kdtree_jax.cli.show_tree import tree_printer
 from kdtree_jax.client.client import EngineClient
@@ -24,18 +33,8 @@ _NEEDS = {"device_memory": "dry_run", "output": "prompts_file", "resume": "outpu
 def make_parser() -> argparse.ArgumentParser:
     parser = command.Parser(prog="python -m kdtree_jax.generate", description=__doc__)
     prompts.add_prompt_flags(parser)
+    sampling_flags.add_sampling_flags(parser)
     add = parser.add_argument_group("output").add_argument
-    add("--max-tokens", type=int, default=256, help="the most new tokens (default: 256)")
-    add("--temperature", type=float, default=0.0, help="0 (default) is greedy")
-    add("--top-p", type=float, default=1.0, help="keep the likeliest tokens up to this share")
-    add("--top-k", type=int, default=0, help="keep this many tokens (default: 0, which is all)")
-    add("--min-p", type=float, default=0.0, help="drop tokens below this share of the likeliest")
-    add("--seed", type=int, help="makes sampling repeatable")
-    add("--logprobs", action="store_true", help="report each token's log-probability")
-    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
-    add("--stop-token-ids", type=prompts.token_ids, default=(), metavar="1,2,3")
-    add("--ignore-eos", action="store_true", help="go on past the model's own stop tokens")
-    add("--cache-salt", help="requests share cached pages only under the same salt")
     add("--json", action="store_true", help="print each completion as one line of JSON")
     add("--output", type=Path, metavar="FILE", help="where --prompts-file's results go")
     add("--resume", action="store_true", help="finish an interrupted --output file")
@@ -74,6 +73,8 @@ def _one_prompt(args: argparse.Namespace, params: SamplingParams) -> None:
 def _chat(args: argparse.Namespace, params: SamplingParams) -> None:
     if args.num_processes:
         raise UserError("--chat reads one terminal, so it cannot run on several hosts")
+    if params.n > 1:
+        raise UserError("--chat keeps one history, so it cannot take --n")
     config = model_flags.make_config(args)
     prompts.make_chat_request(args, config, [prompts.make_turn("")], params)
     client, history = _load(args, config), list[Message]()
@@ -102,15 +103,17 @@ def _many_prompts(args: argparse.Namespace, params: SamplingParams) -> int:
     labels = [entry.labels for entry in entries]
     with results.open_results(args.output, requests, labels, resume=args.resume) as output:
         done = output.done
-        pending = _load(args, config).results(requests[done:]) if done < len(requests) else []
+        pending = iter(_load(args, config).results(requests[done:]) if done < len(requests) else [])
         quiet = jax.process_index() != 0
-        bar = tqdm(pending, unit="prompt", initial=done, total=len(requests), disable=quiet)
         failed = output.failed
-        for index, result in enumerate(bar, done):
-            output.write(results.batch_line(index, labels[index], requests[index], result))
-            if isinstance(result, BaseException):
+        todo = range(done, len(requests))
+        for index in tqdm(todo, unit="prompt", initial=done, total=len(requests), disable=quiet):
+            samples = list(islice(pending, requests[index].params.n))
+            output.write(results.batch_line(index, labels[index], requests[index], samples))
+            if error := results.first_error(samples):
                 failed += 1
-                note(f"error: {entries[index].where}: {result}")
+                note(f"error: {entries[index].where}: {error}")
+        next(pending, None)  # ends the call, which may warn of a useless drafter
     if failed:
         note(f"error: {failed} of {len(requests)} entries failed; their lines have an error")
     return 1 if failed else 0
@@ -123,9 +126,10 @@ def _load(args: argparse.Namespace, config: EngineConfig) -> EngineClient:
 
 
 def _show(args: argparse.Namespace, client: EngineClient, request: Request) -> Completion:
+    """Prints each sample, and returns the last."""
     if args.json:
-        [completion] = client.complete([request])
-        say(results.json_line(completion))
+        for completion in client.complete([request]):
+            say(results.json_line(completion))
         return completion
     events = client.stream([request])
     # Text that streamed between the trees would be scattered over the terminal.

@@ -31,6 +31,11 @@ def prompt_list(prompts: Any) -> list[Prompt]:
     return list(prompts)
 
 
+def is_list_of_conversations(messages: Any) -> bool:
+    lists = list, tuple
+    return isinstance(messages, lists) and bool(messages) and isinstance(messages[0], lists)
+
+
 @dataclass(frozen=True)
 class InputProcessor:
     blueprint: Blueprint
@@ -54,13 +59,14 @@ class InputProcessor:
     ) -> Request:
         allow_special = require_bool("allow_special", allow_special)
         self._token_ids(params.stop_token_ids, "each of stop_token_ids")
+        self._token_ids(list(params.logit_bias or ()), "each id of logit_bias")
         if params.stop:
             self.require_tokenizer()
         if isinstance(prompt, Mapping):
             prompt = _unwrap(prompt, label)
         if isinstance(prompt, str):
             prompt = self._encode(prompt, label, allow_special)
-        ids = self._prompt_ids(prompt, label)
+        ids = self._prompt_ids(prompt, label, generates=params.max_tokens > 0)
         self.blueprint.check_context(min(len(ids) + params.max_tokens, self.max_model_len))
         return Request(ids, params)
 
@@ -101,16 +107,17 @@ class InputProcessor:
             )
         return tokenizer.encode(text, allow_special=allow_special)
 
-    def _prompt_ids(self, ids: Any, label: str) -> list[int]:
+    def _prompt_ids(self, ids: Any, label: str, *, generates: bool) -> list[int]:
         if hasattr(ids, "__array__"):
             ids = np.asarray(ids).tolist()
         if not isinstance(ids, list | tuple | range):
             raise UserError(f"{label} must be a string or a list of token ids, got {quote(ids)}")
         if not ids:
             raise UserError(f"{label} is empty; give at least one token")
-        if len(ids) >= (context := self.max_model_len):
+        if len(ids) + generates > (context := self.max_model_len):
+            problem = "leaves no room for output in" if generates else "is more than"
             raise PromptTooLongError(
-                f"{label} has {len(ids)} tokens, which leaves no room for output in the context "
+                f"{label} has {len(ids)} tokens, which {problem} the context "
                 f"of {context} (max_model_len); shorten it"
             )
         return self._token_ids(ids, f"each token id of {label}")

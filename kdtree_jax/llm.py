@@ -1,16 +1,16 @@
 """`LLM` and `load`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Self
 
-from kdtree_jax.client.client import EngineClient, Result
+from kdtree_jax.client.client import EngineClient
 from kdtree_jax.client.completion import Completion
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import Sampling, SamplingParams, one_for_each
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.delta import NonFiniteLogitsError
-from kdtree_jax.errors import UserError
-from kdtree_jax.inputs import Prompt, prompt_list
+from kdtree_jax.errors import UserError, blaming
+from kdtree_jax.inputs import Prompt, is_list_of_conversations, prompt_list
 from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.locate import ModelName
 from kdtree_jax.text.messages import Message
@@ -106,6 +106,7 @@ class LLM:
                 that is already templated needs.
             sampling_params: vLLM's name for `params`.
 
+        With `n`, a prompt's samples come next to each other in the list.
         If a prompt fails, the others still finish. The error has them in `completions`.
         """
         prompts = prompt_list(prompts)
@@ -114,7 +115,7 @@ class LLM:
             self._config.inputs.request(*pair, f"prompt {index}", allow_special=allow_special)
             for index, pair in enumerate(zip(prompts, each, strict=True))
         ]
-        return _all_or_error(list(self._client.results(requests)))
+        return self._client.gather(requests, "prompt")
 
     def stream_generate(
         self,
@@ -126,11 +127,41 @@ class LLM:
     ) -> Iterator[str]:
         """Yields `generate`'s text in pieces as rounds finish. Dropping it ends the request."""
         self._config.inputs.require_tokenizer()
-        [params] = one_for_each(_either(params, sampling_params), 1)
+        params = _for_a_stream(_either(params, sampling_params))
         request = self._config.inputs.request(prompt, params, allow_special=allow_special)
         return (event.text for event in self._client.stream([request]) if isinstance(event, Piece))
 
     def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        params: Sampling | None = None,
+        thinking: bool = True,
+        *,
+        tools: Sequence[Tool] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        sampling_params: Sampling | None = None,
+    ) -> Any:
+        """Answers a conversation. Reasoning and tool calls come apart from the answer's text.
+
+        Returns a `Completion`, or a flat list of them for a list of conversations or with `n`.
+
+        Args:
+            messages: the conversation, as OpenAI's clients write it, or a list of them.
+            tools: the functions that the model may call, in OpenAI's form.
+            chat_template_kwargs: variables for the template, such as Kimi's `preserve_thinking`.
+        """
+        batched = is_list_of_conversations(messages)
+        conversations: Any = messages if batched else [messages]
+        each = one_for_each(_either(params, sampling_params), len(conversations))
+        options: Any = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+        requests = []
+        for index, pair in enumerate(zip(conversations, each, strict=True)):
+            with blaming(f"conversation {index}") if batched else nullcontext():
+                requests.append(self._config.inputs.chat_request(*pair, thinking, **options))
+        completions = self._client.gather(requests, "conversation")
+        return completions if batched or each[0].n > 1 else completions[0]
+
+    def stream_chat(
         self,
         messages: Sequence[Message],
         params: SamplingParams | None = None,
@@ -139,20 +170,18 @@ class LLM:
         tools: Sequence[Tool] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         sampling_params: SamplingParams | None = None,
-    ) -> Completion:
-        """Answers one conversation. Reasoning and tool calls come apart from the answer's text.
+    ) -> Iterator[Piece]:
+        """Yields `chat`'s answer as deltas, each with `text`, `reasoning` and whole `tool_calls`.
 
-        Args:
-            messages: the conversation, as OpenAI's clients write it.
-            tools: the functions that the model may call, in OpenAI's form.
-            chat_template_kwargs: variables for the template, such as Kimi's `preserve_thinking`.
+        Dropping it ends the request.
         """
-        [params] = one_for_each(_either(params, sampling_params), 1)
+        if is_list_of_conversations(messages):
+            raise UserError("stream_chat takes one conversation; use chat for several")
+        params = _for_a_stream(_either(params, sampling_params))
         request = self._config.inputs.chat_request(
             messages, params, thinking, tools=tools, chat_template_kwargs=chat_template_kwargs
         )
-        [completion] = self._client.complete([request])
-        return completion
+        return (event for event in self._client.stream([request]) if isinstance(event, Piece))
 
     def warm_up(self) -> None:
         """Compiles and runs every program that requests can need, so that none waits later."""
@@ -173,17 +202,11 @@ class LLM:
         self.close()
 
 
-def _all_or_error(results: list[Result]) -> list[Completion]:
-    failed = {index: each for index, each in enumerate(results) if isinstance(each, BaseException)}
-    completions: list[Any] = [None if i in failed else each for i, each in enumerate(results)]
-    if not failed:
-        return completions
-    index, cause = next(iter(failed.items()))
-    others = f" ({len(failed) - 1} more failed too)" if len(failed) > 1 else ""
-    kind = NonFiniteLogitsError if isinstance(cause, NonFiniteLogitsError) else RuntimeError
-    error: Any = kind(f"prompt {index}: {cause}{others}")
-    error.completions = completions
-    raise error from (None if kind is NonFiniteLogitsError else cause)
+def _for_a_stream(sampling: Sampling | None) -> SamplingParams:
+    [params] = one_for_each(sampling, 1)
+    if params.n > 1:
+        raise UserError(f"n is {params.n}, but a stream is one sample; open one for each")
+    return params
 
 
 def _either(params: Sampling | None, sampling_params: Sampling | None) -> Sampling | None:

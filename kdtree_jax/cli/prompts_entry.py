@@ -3,8 +3,7 @@
 import argparse
 import difflib
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from kdtree_jax.cli.prompts import make_chat_request, make_request, make_turn
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
-from kdtree_jax.errors import UserError, quote, require_choice, require_shallow
+from kdtree_jax.errors import UserError, blaming, quote, require_choice, require_shallow
 
 SETTINGS = [field.name for field in fields(SamplingParams)]
 PROMPT_TYPES = {"prompt": str, "messages": list, "prompt_ids": list}
@@ -21,22 +20,14 @@ _SYNONYMS = {"prompt_token_ids": "prompt_ids", "max_completion_tokens": "max_tok
 # Other engines' settings, with the value at which each does nothing. Any other value is refused,
 # since passing it through would look like obeying it.
 _NEUTRAL = {
-    "n": 1,
     "best_of": 1,
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
-    "repetition_penalty": 1,
-    "logit_bias": {},
-    "min_tokens": 0,
-    "top_logprobs": 0,
-    "prompt_logprobs": False,
     "response_format": {"type": "text"},
     "tool_choice": "auto",
     "parallel_tool_calls": True,
     "echo": False,
     "stream": False,
 }
-KEYS = [*PROMPT_TYPES, "id", *SETTINGS, *_CHAT_OPTIONS, *_SYNONYMS, *_NEUTRAL]
+KEYS = [*PROMPT_TYPES, "id", *SETTINGS, *_CHAT_OPTIONS, *_SYNONYMS, *_NEUTRAL, "top_logprobs"]
 # Names that are spelled unlike ours, but surely mean to set something.
 _MEANT = {
     **dict.fromkeys(["max_new_tokens", "max_output_tokens", "max_length"], "max_tokens"),
@@ -67,7 +58,7 @@ class Entry:
         return {"id": self.id, **({"extra": self.extra} if self.extra else {})}
 
     def request(self, args: argparse.Namespace, config: EngineConfig) -> Request:
-        with _blaming(self.where):
+        with blaming(self.where):
             if self.kind == "raw":
                 return config.inputs.request(self.prompt, self.params, allow_special=True)
             if self.kind != "messages" and not self.chat_options:
@@ -78,13 +69,15 @@ class Entry:
 
 def make_entry(where: str, record: Any, defaults: SamplingParams) -> Entry:
     """An entry's own settings replace `defaults`."""
-    with _blaming(where):
+    with blaming(where):
         if not isinstance(record, dict):
             raise UserError('expected an object such as {"prompt": "..."}')
         require_shallow("the entry", record)
         openai = "body" in record and PROMPT_TYPES.keys().isdisjoint(record)
         record = _from_openai(record) if openai else record
         given = _known_fields(record)
+        if alternatives := given.pop("top_logprobs", 0):  # OpenAI's name for the count
+            given["logprobs"] = alternatives
         extra = {key: value for key, value in record.items() if key not in KEYS}
         kinds = [key for key in PROMPT_TYPES if key in given]
         _refuse_near_misses(extra, [*SETTINGS, *_CHAT_OPTIONS, *([] if kinds else PROMPT_TYPES)])
@@ -153,11 +146,3 @@ def _whole(value: Any) -> Any:
     """Data frames write an integer column with gaps as 32.0. A larger float has lost digits."""
     exact = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
     return int(value) if exact else value
-
-
-@contextmanager
-def _blaming(where: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{where}: {error}") from None

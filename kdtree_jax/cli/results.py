@@ -23,24 +23,32 @@ from kdtree_jax.text.transcript import Piece
 
 FORMAT_VERSION = 1
 _LINE_START = b'{"format_version": '
+_OPTIONAL = "tool_calls", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"
 
 Labels = Mapping[str, Any]  # what a result repeats of its entry: `id`, and `extra` if it has any
 
 
 def print_stream(events: Iterable[Piece | Completion], *, auto: bool) -> Completion:
-    """Prints one request's answer on stdout, and its reasoning and statistics on stderr."""
+    """Prints each sample's answer on stdout, and its reasoning and statistics on stderr."""
     reasoning_is_open = False
     for event in events:
         if isinstance(event, Completion):
             completion = event
+            reasoning_is_open = False
+            _print_ending(completion, auto)
             continue
         reasoning_is_open |= bool(event.reasoning)
         note(event.reasoning, end="\n" if reasoning_is_open and event.text else "")
         reasoning_is_open &= not event.text
         say(event.text, end="")
+    return completion
+
+
+def _print_ending(completion: Completion, auto: bool) -> None:
     say(",".join(map(str, completion.token_ids)) if completion.text is None else "")
-    if completion.logprobs is not None:
-        note("logprobs: " + " ".join(f"{value:.4f}" for value in completion.logprobs))
+    for name in "prompt_logprobs", "prompt_top_logprobs", "logprobs", "top_logprobs":
+        if (scores := getattr(completion, name)) is not None:
+            note(f"{name}: " + " ".join(map(_score_text, scores)))
 
     stats = completion.stats
     summary = f"{len(completion.token_ids)} tokens ({completion.finish_reason})"
@@ -62,21 +70,39 @@ def print_stream(events: Iterable[Piece | Completion], *, auto: bool) -> Complet
         f"{summary}; prompt {stats.prompt_tps:.0f} tokens/s; compile {stats.compile_seconds:.1f} s"
     )
     note("kernels: " + ", ".join(f"{op}={name}" for op, name in stats.kernel_backend.items()))
-    return completion
 
 
-def json_line(completion: Completion, **leading: Any) -> str:
-    record = {"format_version": FORMAT_VERSION, **leading, **asdict(completion)}
-    if not completion.tool_calls:
-        del record["tool_calls"]
-    return json.dumps(_finite(record))
+def _score_text(score: float | dict[int, float] | None) -> str:
+    if isinstance(score, dict):
+        return "{" + ", ".join(f"{key}: {value:.4f}" for key, value in score.items()) + "}"
+    return "-" if score is None else f"{score:.4f}"
 
 
-def batch_line(index: int, labels: Labels, request: Request, result: Result) -> str:
-    leading = {"index": index, **labels, "request_hash": _request_hash(request)}
-    if isinstance(result, Completion):
-        return json_line(result, **leading)
-    return json.dumps(_finite({"format_version": FORMAT_VERSION, **leading, "error": str(result)}))
+def json_line(completion: Completion) -> str:
+    return _line(_record(completion))
+
+
+def batch_line(index: int, labels: Labels, request: Request, samples: list[Result]) -> str:
+    """The first sample's fields stand at the top, so that a reader of one sample still works."""
+    line = {"index": index, **labels, "request_hash": _request_hash(request)}
+    records = [_record(sample) for sample in samples]
+    error = first_error(samples)
+    line |= records[0] if error is None else _record(error)
+    return _line(line | {"samples": records} if len(records) > 1 else line)
+
+
+def first_error(samples: list[Result]) -> BaseException | None:
+    return next((sample for sample in samples if isinstance(sample, BaseException)), None)
+
+
+def _record(result: Result) -> dict[str, Any]:
+    if isinstance(result, BaseException):
+        return {"error": str(result)}
+    return {key: value for key, value in asdict(result).items() if value or key not in _OPTIONAL}
+
+
+def _line(record: dict[str, Any]) -> str:
+    return json.dumps(_finite({"format_version": FORMAT_VERSION, **record}))
 
 
 def _finite(value: Any) -> Any:

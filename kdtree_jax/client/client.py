@@ -1,11 +1,15 @@
 """Runs a caller's requests through the engine, and gives their results in order."""
 
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from itertools import count, islice
+from itertools import chain, count, islice
 from queue import SimpleQueue
+from typing import Any
+
+from tqdm import tqdm
 
 from kdtree_jax.client.completion import Completion
 from kdtree_jax.client.output import OutputProcessor
@@ -13,7 +17,7 @@ from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.round import RoundResult
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine.call import Call
-from kdtree_jax.engine.delta import Delta
+from kdtree_jax.engine.delta import Delta, NonFiniteLogitsError
 from kdtree_jax.engine.engine import Engine
 from kdtree_jax.engine.request import Request
 from kdtree_jax.text.transcript import Piece
@@ -24,6 +28,7 @@ RoundObserver = Callable[[int, RoundResult], None]
 Result = Completion | BaseException
 
 _ROUNDS_TO_JUDGE_A_DRAFTER = 16
+_PROGRESS_DELAY_SECONDS = 2
 # Results come out in order, so a long request holds back those after it. This many for each slot
 # may be started meanwhile, which keeps the batch full and memory bounded.
 _LOOKAHEAD = 32
@@ -53,21 +58,22 @@ class EngineClient:
         self.engine.close()
 
     def run(self, requests: Iterable[Request]) -> Generator[Piece | Result, None, None]:
-        """For each request in order, yields its text as rounds finish and then its result.
+        """For each sample of each request, yields its text as rounds finish and then its result.
 
         Closing the iterator aborts whatever is unfinished.
         """
         deliveries = SimpleQueue[list[Delta] | BaseException]()
         call = Call(self.engine, deliveries.put)
         try:
-            yield from self._run(call, iter(requests), deliveries)
+            samples = chain.from_iterable(map(Request.samples, requests))
+            yield from self._run(call, samples, deliveries)
         except BaseException as error:
             call.close(settle=isinstance(error, GeneratorExit))
             raise
         call.close()
         self._warn_of_a_useless_drafter()
 
-    def results(self, requests: Iterable[Request]) -> Iterator[Result]:
+    def results(self, requests: Iterable[Request]) -> Generator[Result, None, None]:
         return (event for event in self.run(requests) if not isinstance(event, Piece))
 
     def stream(self, requests: Iterable[Request]) -> Iterator[Piece | Completion]:
@@ -80,6 +86,26 @@ class EngineClient:
 
     def complete(self, requests: Iterable[Request]) -> Iterator[Completion]:
         return (event for event in self.stream(requests) if isinstance(event, Completion))
+
+    def gather(self, requests: list[Request], noun: str) -> list[Completion]:
+        """All the completions, with a progress bar on a terminal if that takes a while.
+
+        A failure is raised only at the end. It names its `noun` and index, and holds the others.
+        """
+        owners = [index for index, request in enumerate(requests) for _ in range(request.params.n)]
+        quiet = len(owners) < 2 or not self.engine.hosts.leads or not sys.stderr.isatty()
+        bar = {"unit": "sample", "delay": _PROGRESS_DELAY_SECONDS, "leave": False}
+        with closing(self.results(requests)) as pending:
+            results: list[Any] = list(tqdm(pending, total=len(owners), disable=quiet, **bar))
+        failed = [index for index, each in enumerate(results) if isinstance(each, BaseException)]
+        if not failed:
+            return results
+        cause = results[failed[0]]
+        others = f" ({len(failed) - 1} more failed too)" if len(failed) > 1 else ""
+        kind = NonFiniteLogitsError if isinstance(cause, NonFiniteLogitsError) else RuntimeError
+        error: Any = kind(f"{noun} {owners[failed[0]]}: {cause}{others}")
+        error.completions = [each if isinstance(each, Completion) else None for each in results]
+        raise error from (None if kind is NonFiniteLogitsError else cause)
 
     def _run(
         self,
@@ -106,6 +132,10 @@ class EngineClient:
                     break
                 self._receive(deliveries.get(), outputs, call)
             del outputs[index]
+            if output.request.sample == 0:
+                first_sample = output
+            else:
+                output.take_prompt_scores(first_sample)
             compile_seconds = self.compile_seconds - compiled_before
             yield output.error or output.completion(compile_seconds, self.backends)
 

@@ -25,7 +25,11 @@ class Completion:
     text: str | None  # None if the model has no tokenizer
     token_ids: list[int]  # new tokens only; a stop token is the last id, but is not in `text`
     finish_reason: str  # "stop", "length" or "tool_calls"
-    logprobs: list[float] | None  # if asked for: the target's, one an id, before temperature
+    logprobs: list[float] | None  # if asked for: the target's, one an id, before any setting
     reasoning: str | None  # from a chat with thinking on
     stats: Stats
     tool_calls: list[ToolCall] = field(default_factory=list)  # from a chat with tools
+    top_logprobs: list[dict[int, float]] | None = None  # for each id, the likeliest first
+    # One for each prompt token. The first is None, since nothing predicts it.
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None

@@ -1,6 +1,7 @@
 """The public pure functions. Keyword-only arguments are static."""
 
 from functools import partial
+from itertools import chain
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxtyping import Array, Int, Int32, Shaped
 from kdtree_jax.decode.prefill import GPU_PREFILL_CHUNK, PREFILL_CHUNK, prefill_chunk
 from kdtree_jax.decode.round import run_round
 from kdtree_jax.decode.sampling_params import Sampling, SamplingParams, one_for_each
-from kdtree_jax.decode.state import DecodeState, Status, new_rows, sampler_of, stop_table
+from kdtree_jax.decode.state import DecodeState, Status, edits_of, new_rows, sampler_of, stop_table
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.errors import require_int
@@ -101,7 +102,8 @@ def _prefill(
     output_cap: int,
     logprobs: bool = False,
 ) -> DecodeState:
-    check, config = Arguments("prefill"), weights.target.config
+    check = Arguments("prefill")
+    config = weights.target.config
     prompt_ids = check.integers("prompt_ids", prompt_ids, "B T")
     lengths = check.integers("lengths", lengths, "B")
     max_model_len = require_int("max_model_len", max_model_len, 2, config.max_positions)
@@ -116,6 +118,15 @@ def _prefill(
 
     max_tokens = for_all_rows(*(jnp.asarray(params.max_tokens, jnp.int32) for params in each))
     sampled = logprobs or any(params.logprobs or params.seed is not None for params in each)
+    edits = None
+    if any(params.edits_logits for params in each):
+        biases = [params.logit_bias or {} for params in each]
+        for token_id in chain(*biases):
+            require_int("each id of logit_bias", token_id, 0, config.vocab_size - 1)
+        room = max(1, *map(len, biases))
+        edits = jax.tree.map(
+            for_all_rows, *(edits_of(params, weights.stop_token_ids, room) for params in each)
+        )
     pages = batch * pages_for(max_model_len)
     rows = new_rows(
         tokens=jnp.pad(prompt_ids, ((0, 0), (0, max_model_len)))[:, :max_model_len],
@@ -124,6 +135,7 @@ def _prefill(
         stops=for_all_rows(*(stop_table(weights, params) for params in each)),
         page_table=jnp.arange(pages, dtype=jnp.int32).reshape(batch, -1),
         sampler=jax.tree.map(for_all_rows, *map(sampler_of, each)) if sampled else None,
+        edits=edits,
     )
     chunk = max(PREFILL_CHUNK, GPU_PREFILL_CHUNK // batch if weights.on_gpu else 0)
     return lax.while_loop(

@@ -31,7 +31,7 @@ def _prefill_chunk(chunk: int, weights: Weights, caches: Caches, rows: Rows) -> 
     out = target(token_ids, caches.target, metadata, weights.tap_ids)
 
     last = jnp.take_along_axis(out.hidden, counts[:, None, None] - 1, 1, mode="clip")
-    choice = choose_tokens(target, last, (rows.lengths + counts)[:, None], rows.sampler)
+    choice = choose_tokens(target, last, (rows.lengths + counts)[:, None], rows)
     prompt_done = (left > 0) & (left <= chunk)
     # The writes depend on the final logits only so that XLA runs them after attention has read
     # the cache. Without that order, it copies each layer's whole cache.

@@ -97,7 +97,7 @@ def _round(
         node_ids = jnp.where(running[:, None], tree.node_token_ids, PAD)
         metadata = AttentionMetadata(rows.page_table, lengths, tree.node_depths, tree.visibility)
         out = target(node_ids, caches.target, metadata, weights.tap_ids)
-        choice = choose_tokens(target, out.hidden, metadata.positions + 1, rows.sampler)
+        choice = choose_tokens(target, out.hidden, metadata.positions + 1, rows, tree)
     with jax.named_scope("accept"):
         accepted = accept_tree(tree, choice.tokens, backend=backend)
         path = accepted.accepted_path[:, : shape.longest_path]

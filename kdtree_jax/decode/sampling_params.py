@@ -1,23 +1,28 @@
 """What a request asks of the decode loop."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from numbers import Real
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import UInt32
 
-from kdtree_jax.errors import UserError, python_scalar, quote, require_bool, require_int
+from kdtree_jax.decode import setting_checks as checks
+from kdtree_jax.decode.setting_checks import INT32_MAX, require_number
+from kdtree_jax.errors import UserError, require_bool, require_int
 
-MAX_STOPS = 256
-MAX_STOP_LENGTH = 4096  # characters
-_MAX_TEMPERATURE = 1e6
-_INT32_MAX = 2**31 - 1
+MAX_SAMPLES = 1024
+_LARGE = 1e6
 # Under jit these are arrays, as is the seed. The rest are static.
-_NUMBERS = "max_tokens", "temperature", "top_p", "top_k", "min_p", "stop_token_ids", "ignore_eos"
-_STATIC = "stop", "logprobs", "cache_salt", "_lacks_seed"
+_NUMBERS = (
+    *("max_tokens", "temperature", "top_p", "top_k", "min_p", "stop_token_ids", "ignore_eos"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens"),
+)
+_STATIC = (
+    *("stop", "logprobs", "prompt_logprobs", "n", "cache_salt"),
+    *("_lacks_seed", "_edits_logits", "_top_logprobs"),
+)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -35,7 +40,15 @@ class SamplingParams:
         stop: strings that end the output and are left out of its text. Not for the pure functions.
         stop_token_ids: ids that end the output, besides the model's own.
         ignore_eos: go on past the model's own stop ids.
-        logprobs: report the target's log-probability of each token, before temperature.
+        logprobs: True or 0 reports the target's log-probability of each token, before penalties
+            and temperature. 1 to 20 adds that many of the likeliest tokens.
+        prompt_logprobs: the same for the prompt's tokens. `max_tokens` may then be 0.
+        n: samples of the prompt. Sample i has the seed `seed + i`.
+        presence_penalty: is taken from the logit of each token that the output has.
+        frequency_penalty: the same, once for each time that it has it.
+        repetition_penalty: scales down the logits of the prompt's and the output's tokens.
+        logit_bias: is added to the logits of some token ids.
+        min_tokens: nothing stops the output before it has this many tokens.
         cache_salt: requests share cached pages only under the same salt.
     """
 
@@ -48,31 +61,71 @@ class SamplingParams:
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
-    logprobs: bool = False
+    logprobs: bool | int = False
+    prompt_logprobs: bool | int = False
+    n: int = 1
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    min_tokens: int = 0
     cache_salt: str | None = None
 
     def __post_init__(self) -> None:
-        max_tokens = _INT32_MAX if self.max_tokens is None else self.max_tokens
-        top_k = 0 if _is_unset(self.top_k) else self.top_k
-        ids = _as_tuple("stop_token_ids", self.stop_token_ids)
-        if not (self.cache_salt is None or (isinstance(self.cache_salt, str) and self.cache_salt)):
-            raise UserError(f"cache_salt must be a non-empty string, got {quote(self.cache_salt)}")
+        scores = checks.require_logprobs("prompt_logprobs", self.prompt_logprobs)
+        max_tokens = INT32_MAX if self.max_tokens is None else self.max_tokens
+        max_tokens = require_int("max_tokens", max_tokens, 0 if scores else 1, INT32_MAX)
         # One type for each setting, since jit would trace 1 and 1.0 apart.
         vars(self).update(
-            max_tokens=require_int("max_tokens", max_tokens, 1, _INT32_MAX),
-            temperature=_require_number("temperature", self.temperature, _MAX_TEMPERATURE),
-            top_p=_require_number("top_p", self.top_p, 1, allow_zero=False),
-            top_k=require_int("top_k", top_k, 0, _INT32_MAX),
-            min_p=_require_number("min_p", self.min_p, 1),
+            max_tokens=max_tokens,
+            temperature=require_number("temperature", self.temperature, 0, _LARGE),
+            top_p=require_number("top_p", self.top_p, 0, 1, above=True),
+            top_k=checks.require_top_k(self.top_k),
+            min_p=require_number("min_p", self.min_p, 0, 1),
             seed=None if self.seed is None else require_int("seed", self.seed, 0, 2**64 - 1),
-            stop=_require_stops(self.stop),
-            stop_token_ids=tuple(
-                require_int("each of stop_token_ids", i, 0, _INT32_MAX) for i in ids
-            ),
+            stop=checks.require_stops(self.stop),
+            stop_token_ids=checks.require_token_ids("stop_token_ids", self.stop_token_ids),
             ignore_eos=require_bool("ignore_eos", self.ignore_eos),
-            logprobs=_require_logprobs(self.logprobs),
+            logprobs=checks.require_logprobs("logprobs", self.logprobs),
+            prompt_logprobs=scores,
+            n=require_int("n", self.n, 1, MAX_SAMPLES),
+            presence_penalty=require_number("presence_penalty", self.presence_penalty, -2, 2),
+            frequency_penalty=require_number("frequency_penalty", self.frequency_penalty, -2, 2),
+            repetition_penalty=require_number(
+                "repetition_penalty", self.repetition_penalty, 0, _LARGE, above=True
+            ),
+            logit_bias=checks.require_logit_bias(self.logit_bias),
+            min_tokens=require_int("min_tokens", self.min_tokens, 0, max_tokens),
+            cache_salt=checks.require_salt(self.cache_salt),
         )
-        vars(self)["_lacks_seed"] = self.temperature > 0 and self.seed is None
+        # Under jit the numbers are tracers, so what depends on their values is settled here.
+        penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1
+        vars(self).update(
+            _lacks_seed=self.temperature > 0 and self.seed is None,
+            _edits_logits=any([*penalties, self.logit_bias, self.min_tokens]),
+            _top_logprobs=_alternatives(self.logprobs),
+        )
+
+    @property
+    def edits_logits(self) -> bool:
+        return bool(vars(self)["_edits_logits"])
+
+    @property
+    def top_logprobs(self) -> int:
+        """How many alternatives each new token gets."""
+        return int(vars(self)["_top_logprobs"])
+
+    @property
+    def prompt_top_logprobs(self) -> int:
+        return _alternatives(self.prompt_logprobs)
+
+    def sample(self, index: int) -> "SamplingParams":
+        """The settings of one of the `n` samples. Only the first scores the prompt."""
+        if self.n == 1:
+            return self
+        seed = None if self.seed is None else (self.seed + index) % 2**64
+        scores = self.prompt_logprobs if index == 0 or not self.max_tokens else False
+        return replace(self, n=1, seed=seed, prompt_logprobs=scores)
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
         seed = tuple(seed_words(self.seed)) if isinstance(self.seed, int) else self.seed
@@ -92,8 +145,15 @@ class SamplingParams:
         """Refuses what needs a host. It works under jit too."""
         if self.stop:
             raise UserError("stop strings need a tokenizer, so use LLM; here, use stop_token_ids")
-        if self.cache_salt is not None:
-            raise UserError("cache_salt needs the prefix cache, so use LLM")
+        needs_a_host = {
+            "logprobs above 0": self.top_logprobs,
+            "prompt_logprobs": self.prompt_logprobs,
+            "n above 1": self.n > 1,
+            "cache_salt": self.cache_salt,
+        }
+        for name, is_set in needs_a_host.items():
+            if is_set:
+                raise UserError(f"{name} is not for the pure functions; use LLM")
         if vars(self)["_lacks_seed"]:
             raise UserError("a temperature above 0 needs a seed in the pure functions; set one")
 
@@ -116,47 +176,5 @@ def one_for_each(sampling: Sampling | None, count: int) -> list[SamplingParams]:
     return each  # type: ignore[return-value]
 
 
-def _is_unset(top_k: Any) -> bool:
-    """vLLM and SGLang turn top-k off with -1, and transformers with None."""
-    top_k = python_scalar(top_k)
-    return top_k is None or (isinstance(top_k, int) and top_k == -1)
-
-
-def _require_logprobs(value: Any) -> bool:
-    """As in vLLM, None is off, and 0 asks for the token's own log-probability and no others."""
-    value = python_scalar(value)
-    if not (value is None or isinstance(value, bool) or (type(value) is int and value == 0)):
-        raise UserError(f"logprobs must be True, False, None or 0, got {quote(value)}")
-    return value is not None and value is not False
-
-
-def _require_stops(value: Any) -> tuple[str, ...]:
-    stops = _as_tuple("stop", [value] if isinstance(value, str) else value)
-    if not all(isinstance(stop, str) and stop for stop in stops):
-        raise UserError(f"stop must be a non-empty string or a list of them, got {quote(value)}")
-    if len(stops) > MAX_STOPS:
-        raise UserError(f"stop has {len(stops):,} strings, and the limit is {MAX_STOPS}")
-    if (longest := max(map(len, stops), default=0)) > MAX_STOP_LENGTH:
-        raise UserError(
-            f"a stop string has {longest:,} characters, and the limit is {MAX_STOP_LENGTH:,}"
-        )
-    return stops
-
-
-def _require_number(name: str, value: Any, high: float, *, allow_zero: bool = True) -> float:
-    value = python_scalar(value)
-    number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else -1
-    if not 0 <= number <= high or (number == 0 and not allow_zero):
-        wanted = "from 0 to" if allow_zero else "above 0 and at most"
-        raise UserError(f"{name} must be a number {wanted} {high:,.0f}, got {quote(value)}")
-    return float(number)
-
-
-def _as_tuple(name: str, values: Any) -> tuple[Any, ...]:
-    if values is None:
-        return ()
-    # Bytes would read as ids, and an array of no dimensions cannot be iterated.
-    is_list = hasattr(values, "__iter__") and getattr(values, "ndim", 1) == 1
-    if not is_list or isinstance(values, str | bytes | dict):
-        raise UserError(f"{name} must be a list, got {quote(values)}")
-    return tuple(values)
+def _alternatives(logprobs: bool | int) -> int:
+    return 0 if isinstance(logprobs, bool) else logprobs  # True equals 1, but asks for none

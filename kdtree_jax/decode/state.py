@@ -1,7 +1,8 @@
 """The decode loop's state: the caches, and one row for each request."""
 
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32, Shaped
@@ -25,6 +26,18 @@ class Status(IntEnum):
     BAD_PROMPT = 6  # its prompt is longer than its array, or has an id out of range
 
 
+class LogitEdits(NamedTuple):
+    """Each request's settings for `edit_logits`. Both arrays of ids are padded with -1."""
+
+    presence_penalty: Float32[Array, "*B"]
+    frequency_penalty: Float32[Array, "*B"]
+    repetition_penalty: Float32[Array, "*B"]
+    min_tokens: Int32[Array, "*B"]
+    eos_ids: Int32[Array, "*B E"]  # as in vLLM, `min_tokens` bars these even under `ignore_eos`
+    bias_ids: Int32[Array, "*B K"]
+    bias_values: Float32[Array, "*B K"]
+
+
 class Rows(NamedTuple):
     """While a row runs, `tokens[lengths]` is its newest token: the next root, not yet cached."""
 
@@ -40,6 +53,7 @@ class Rows(NamedTuple):
     # Without these two, every row is greedy and costs no more than an argmax.
     sampler: Sampler | None = None
     logprobs: Float32[Array, "B max_model_len"] | None = None  # of the output, placed as `tokens`
+    edits: LogitEdits | None = None
 
 
 class DecodeState(NamedTuple):
@@ -88,15 +102,37 @@ def stop_table(weights: Weights, params: SamplingParams) -> Bool[Array, "vocabul
     return own | table(params.stop_token_ids)
 
 
-def sampler_of(params: SamplingParams) -> Sampler:
-    """One row's. Under jit, a seed is two words already."""
+def sampler_of(params: SamplingParams, xp: Any = jnp) -> Sampler:
+    """One row's, as arrays of `xp`: jax.numpy, or numpy on a host. Under jit a seed is words."""
     seed = 0 if params.seed is None else params.seed
     return Sampler(
-        jnp.asarray(params.temperature, jnp.float32),
-        jnp.asarray(params.top_k, jnp.int32),
-        jnp.asarray(params.top_p, jnp.float32),
-        jnp.asarray(params.min_p, jnp.float32),
-        jnp.asarray(seed_words(seed) if isinstance(seed, int) else seed, jnp.uint32),
+        xp.asarray(params.temperature, xp.float32),
+        xp.asarray(params.top_k, xp.int32),
+        xp.asarray(params.top_p, xp.float32),
+        xp.asarray(params.min_p, xp.float32),
+        xp.asarray(seed_words(seed) if isinstance(seed, int) else seed, xp.uint32),
+    )
+
+
+def edits_of(
+    params: SamplingParams, eos_ids: Sequence[int], biases: int, xp: Any = jnp
+) -> LogitEdits:
+    """One row's, with room for so many biases."""
+
+    def padded(values: Iterable[Any], dtype: Any, size: int) -> Array:
+        given = xp.asarray(list(values), dtype)
+        return xp.concatenate([given, xp.full(size - len(given), PAD, dtype)])
+
+    bias = params.logit_bias or {}
+    return LogitEdits(
+        xp.asarray(params.presence_penalty, xp.float32),
+        xp.asarray(params.frequency_penalty, xp.float32),
+        xp.asarray(params.repetition_penalty, xp.float32),
+        xp.asarray(params.min_tokens, xp.int32),
+        # A round size lets models with different stop ids share their programs.
+        padded(eos_ids, xp.int32, len(eos_ids) // 8 * 8 + 8),
+        padded(bias.keys(), xp.int32, biases),
+        padded(bias.values(), xp.float32, biases),
     )
 
 
@@ -107,6 +143,7 @@ def new_rows(
     stops: Bool[Array, "B vocabulary"],
     page_table: Int32[Array, "B P"],
     sampler: Sampler | None = None,
+    edits: LogitEdits | None = None,
 ) -> Rows:
     """Rows that wait for prefill. A row's pages must hold its prompt and its longest output."""
     in_prompt = jnp.arange(tokens.shape[1]) < prompt_lengths[:, None]
@@ -131,4 +168,5 @@ def new_rows(
         skips_draft=zeros.astype(bool),
         sampler=sampler,
         logprobs=logprobs,
+        edits=edits,
     )

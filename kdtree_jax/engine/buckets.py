@@ -42,9 +42,12 @@ class Mode(IntEnum):
 
     GREEDY = 0
     SAMPLED = 1  # and log-probabilities
+    FULL = 2  # and edited logits, and the likeliest alternatives
 
     @classmethod
     def of(cls, params: SamplingParams) -> "Mode":
+        if params.edits_logits or params.top_logprobs:
+            return cls.FULL
         return cls.SAMPLED if params.temperature > 0 or params.logprobs else cls.GREEDY
 
 

@@ -28,6 +28,8 @@ class Call:
         self._submitted = 0
 
     def submit(self, requests: Sequence[Request]) -> None:
+        """Each is one sample, as `Request.samples` gives them."""
+
         def describe() -> Any:
             return [(request.prompt_ids, asdict(request.params)) for request in requests]
 
@@ -58,13 +60,13 @@ class Call:
             wait([self._outbox.done], PATIENCE_SECONDS)
 
     def _settled(self, requests: Sequence[Request]) -> Iterator[tuple[list[int], SamplingParams]]:
-        """Draws missing seeds. Without prefix caching, each request gets a salt of its own."""
+        """Draws missing seeds. Without prefix caching, each prompt gets a salt of its own."""
         for index, request in enumerate(requests, self._submitted):
             changes: dict[str, Any] = {}
             if request.params.seed is None and request.params.temperature > 0:
                 changes["seed"] = secrets.randbits(64)
             if not self._engine.prefix_caching:
-                changes["cache_salt"] = f"{self._caller}/{index}"
+                changes["cache_salt"] = f"{self._caller}/{index - request.sample}"
             yield (
                 request.prompt_ids,
                 replace(request.params, **changes) if changes else request.params,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kdtree_jax.decode.round import RoundResult
+from kdtree_jax.layers.embed_head import Scores
 
 
 class NonFiniteLogitsError(FloatingPointError):
@@ -15,7 +16,8 @@ class NonFiniteLogitsError(FloatingPointError):
 class Delta(NamedTuple):
     request: int  # its index, in the order of its call
     token_ids: Sequence[int] = ()
-    logprobs: Sequence[float] = ()
+    scores: Scores | None = None  # of those tokens, if asked for. Its arrays are numpy's
+    prompt_scores: Scores | None = None  # of the prompt's next few tokens, from its second on
     finish_reason: str | None = None  # "stop", "length" or "error"
     error: BaseException | None = None
 

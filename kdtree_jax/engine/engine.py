@@ -63,7 +63,7 @@ class Engine:
             batches = [
                 Batch(size, mode) for size in loop.runner.buckets.batch_sizes for mode in Mode
             ]
-            loop.runner.prepare(batches, progress=self.hosts.leads)
+            loop.runner.prepare(batches, scoring=True, progress=self.hosts.leads)
             loop.runner.rehearse()
 
         self.run_when_idle("warm_up", warm_up)

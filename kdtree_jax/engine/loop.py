@@ -12,6 +12,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from kdtree_jax.decode.round import RoundResult
 from kdtree_jax.decode.sampling_params import SamplingParams
@@ -23,10 +24,12 @@ from kdtree_jax.engine.delta import Delta, NonFiniteLogitsError
 from kdtree_jax.engine.model_runner import ModelRunner
 from kdtree_jax.engine.pipeline import Pipeline
 from kdtree_jax.engine.plan import StepPlan
-from kdtree_jax.engine.report import Reports, RowReport, StepReport
+from kdtree_jax.engine.report import Reports, RowReport, StepReport, read_scores
 from kdtree_jax.engine.scheduler import Scheduler
 from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.engine.steps import DecodeStep
+from kdtree_jax.layers.embed_head import Scores
+from pallas_kernels.attention.geometry import PAGE_SIZE
 
 _FINISH_REASONS: dict[int, str] = {
     Status.STOP: "stop",
@@ -62,6 +65,7 @@ class _Prefill(NamedTuple):
     result: jax.Array
     sequences: set[Sequence]
     starts: list[tuple[_Member, Reports]]
+    scored: list[tuple[_Member, int]]  # if any tile is scored: each tile's sequence and page
 
 
 class _Rounds(NamedTuple):
@@ -145,12 +149,13 @@ class EngineLoop:
     def _send(self, plan: StepPlan, was_idle: bool) -> None:
         size, mode, budget = self._decide(partial(self._choose, plan.decodes, was_idle))
         batch = Batch(size, Mode(mode))
-        if batch not in self.runner.ready:
+        scoring = any(sequence.tokens_to_score(page) for sequence, page in plan.tiles)
+        if batch not in self.runner.ready or (scoring and not self.runner.can_score):
             # A step that ended while this compiles would seem to have taken no time.
             jax.block_until_ready([step.result for step in self._pipeline.steps])
-            self.runner.prepare([batch])
+            self.runner.prepare([batch], scoring=scoring)
         if plan.tiles:
-            self._pipeline.dispatch(partial(self._send_prefill, plan, batch.mode))
+            self._pipeline.dispatch(partial(self._send_prefill, plan, batch.mode, scoring))
         if plan.decodes:
             self._pipeline.dispatch(partial(self._send_rounds, plan.decodes, batch, budget))
 
@@ -163,14 +168,20 @@ class EngineLoop:
             return [*batch, offered[0]]
         return [*batch, self._budgets.choose(_workload(batch, decodes), offered)]
 
-    def _send_prefill(self, plan: StepPlan, mode: Mode) -> _Prefill:
+    def _send_prefill(self, plan: StepPlan, mode: Mode, scoring: bool) -> _Prefill:
         result = self.runner.prefill(plan.tiles)
+        scored = []
+        if scoring:
+            result = self.runner.score(plan.tiles)
+            scored = [(_member(sequence), page) for sequence, page in plan.tiles]
         self.counters.prefill_tokens += sum(len(s.page_tokens(page)) for s, page in plan.tiles)
         starts = [
             (_member(start.sequence), self.runner.start(start, plan.tiles[start.tile], mode))
             for start in plan.starts
         ]
-        return _Prefill(result, {sequence for sequence, _ in (*plan.tiles, *plan.starts)}, starts)
+        return _Prefill(
+            result, {sequence for sequence, _ in (*plan.tiles, *plan.starts)}, starts, scored
+        )
 
     def _send_rounds(self, decodes: list[Sequence], batch: Batch, budget: int) -> _Rounds:
         shape = next(shape for shape in self.runner.buckets.shapes if shape.budget == budget)
@@ -191,6 +202,10 @@ class EngineLoop:
     def _read_prefill(self, sent: _Prefill, seconds: float) -> None:
         for sequence in sent.sequences:
             sequence.prefill_seconds += seconds
+        for tile, (member, page) in enumerate(sent.scored):
+            if member.stayed and (tokens := member.sequence.tokens_to_score(page)):
+                scores = read_scores(np.asarray(sent.result)[tile, : len(tokens)])
+                self._record_scores(member.sequence, scores)
         for member, reports in sent.starts:
             if member.stayed:
                 member.sequence.passes_in_flight -= 1
@@ -243,9 +258,9 @@ class EngineLoop:
         delta = rounds._replace(
             request=sequence.index,
             token_ids=row.tokens,
-            logprobs=row.logprobs,
+            scores=read_scores(row.scores) if sequence.params.logprobs else None,
             finish_reason=finish_reason,
-            error=_non_finite(sequence) if row.status == Status.NON_FINITE else None,
+            error=_non_finite(len(sequence.token_ids)) if row.status == Status.NON_FINITE else None,
             prefill_seconds=sequence.prefill_seconds,
             cached_tokens=sequence.cached_tokens,
             preemptions=sequence.preemptions,
@@ -253,6 +268,13 @@ class EngineLoop:
         self._deltas[sequence.caller].append(delta)
         if finish_reason is not None:
             self._remove(sequence)
+
+    def _record_scores(self, sequence: Sequence, scores: Scores) -> None:
+        if (failed := np.isnan(scores.logprobs)).any():
+            position = sequence.scored_pages * PAGE_SIZE + 1 + int(failed.argmax())
+            return self._fail([sequence], _non_finite(position))
+        sequence.scored_pages += 1
+        self._deltas[sequence.caller].append(Delta(sequence.index, prompt_scores=scores))
 
     def _fail(self, sequences: list[Sequence], error: Exception) -> None:
         for sequence in sequences:
@@ -283,6 +305,6 @@ def _workload(batch: Batch, decodes: list[Sequence]) -> Workload:
     return workload_of(batch, [len(sequence.token_ids) for sequence in decodes])
 
 
-def _non_finite(sequence: Sequence) -> NonFiniteLogitsError:
-    problem = f"the target's logits for position {len(sequence.token_ids)} are NaN or infinite"
+def _non_finite(position: int) -> NonFiniteLogitsError:
+    problem = f"the target's logits for position {position} are NaN or infinite"
     return NonFiniteLogitsError(f"{problem}; the weights may be damaged")

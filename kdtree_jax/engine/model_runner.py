@@ -18,7 +18,15 @@ from kdtree_jax.engine.plan import Start, Tile
 from kdtree_jax.engine.report import Reports
 from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.engine.step_inputs import StepInputs
-from kdtree_jax.engine.steps import CopyStep, DecodeStep, DeviceState, PrefillStep, StartStep, Step
+from kdtree_jax.engine.steps import (
+    CopyStep,
+    DecodeStep,
+    DeviceState,
+    PrefillStep,
+    ScoreStep,
+    StartStep,
+    Step,
+)
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
 
@@ -45,23 +53,28 @@ class ModelRunner:
         self.programs = Programs(weights, self.state)
         self.ready: set[Batch] = set()
         self.compile_seconds = self.last_compile_seconds = 0.0
-        self.compiling = False
+        self.can_score = self.compiling = False
         # Called between programs. It may raise, so that closing need not wait for them all.
         self.on_progress: Callable[[], None] = lambda: None
         self._with_trees = with_trees
 
-    def prepare(self, batches: Iterable[Batch], *, progress: bool = False) -> None:
-        """Compiles all that these batches can need, and all prefill."""
+    def prepare(
+        self, batches: Iterable[Batch], *, scoring: bool = False, progress: bool = False
+    ) -> None:
+        """Compiles all that these batches can need, all prefill, and perhaps prompt scoring."""
         batches = list(batches)
         steps: list[Step] = [*map(PrefillStep, self.buckets.prefill_tiles), CopyStep()]
+        if scoring:
+            steps += map(ScoreStep, self.buckets.prefill_tiles)
         for batch in batches:
             steps.append(StartStep(batch.mode))
             steps += [self.decode_step(batch, s) for s in self.buckets.shapes_for(batch.size)]
         self.compile(steps, progress=progress)
         self.ready.update(batches)
+        self.can_score |= scoring
 
     def compile(self, steps: Iterable[Step], *, progress: bool = False) -> None:
-        """Compiles side by side. With `progress`, it shows a bar and runs each program once."""
+        """Compiles side by side. With `progress`, it shows a bar."""
         missing = [step for step in dict.fromkeys(steps) if step not in self.programs.compiled]
         started = time.perf_counter()
         self.compiling = True
@@ -94,6 +107,13 @@ class ModelRunner:
         """Returns an array that is ready when the pass has run."""
         step = PrefillStep(self.buckets.tiles_for(len(tiles)))
         return self.run(step, self.inputs.tiles(tiles, step.tiles))
+
+    def score(self, tiles: list[Tile]) -> jax.Array:
+        """Of the pass that was just sent."""
+        step = ScoreStep(self.buckets.tiles_for(len(tiles)))
+        scores = self.run(step, self.inputs.next_ids(tiles, step.tiles))
+        scores.copy_to_host_async()
+        return scores
 
     def start(self, start: Start, tile: Tile, mode: Mode) -> Reports:
         if tile.sequence is not start.sequence:

@@ -1,7 +1,7 @@
 """What a step tells the host. It is one array, so that it takes one copy."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,20 +9,38 @@ from jax import lax
 from jaxtyping import Array, Int32
 
 from kdtree_jax.decode.state import Status
+from kdtree_jax.layers.embed_head import Scores
 from kdtree_jax.layers.sampler import Choice
 
-Report = Int32[Array, "B 2+3*N"]
-Reports = Int32[Array, "passes B 2+3*N"]
+# For each of the N places on a row's path: its row's status and count, the token, the node, and
+# then the scores.
+Report = Int32[Array, "B N columns"]
+Reports = Int32[Array, "passes B N columns"]
+_SCORES = 4
 
 
 def make_report(
     status: Int32[Array, "B"], counts: Int32[Array, "B"], choice: Choice, path: Int32[Array, "B N"]
 ) -> Report:
     """The first `counts` of each row's N choices were emitted."""
-    logprobs = jnp.zeros_like(path)
-    if choice.logprobs is not None:
-        logprobs = lax.bitcast_convert_type(choice.logprobs, jnp.int32)
-    return jnp.column_stack([status, counts, choice.tokens, path, logprobs])
+    columns = jnp.broadcast_arrays(status[:, None], counts[:, None], choice.tokens, path)
+    logprobs = jnp.zeros(path.shape, jnp.float32) if choice.logprobs is None else choice.logprobs
+    scores = pack_scores(Scores(logprobs, choice.top_logprobs, choice.top_ids))
+    return jnp.concatenate([jnp.stack(columns, -1), scores], -1)
+
+
+def pack_scores(scores: Scores) -> Int32[Array, "*rows 1+2*K"]:
+    parts = scores.logprobs[..., None], scores.top_logprobs, scores.top_ids
+    words = [lax.bitcast_convert_type(part, jnp.int32) for part in parts if part is not None]
+    return jnp.concatenate(words, -1)
+
+
+def read_scores(words: Int32[np.ndarray, "tokens 1+2*K"]) -> Scores:
+    """As numpy arrays."""
+    floats: Any = words.view(np.float32)
+    first_id = 1 + words.shape[1] // 2
+    top_ids: Any = words[:, first_id:]
+    return Scores(floats[:, 0], floats[:, 1:first_id], top_ids)
 
 
 class RowReport(NamedTuple):
@@ -31,7 +49,7 @@ class RowReport(NamedTuple):
     status: int
     counts: list[int]  # of new tokens in each pass; 0 where it had ended or was waiting
     tokens: list[int]
-    logprobs: list[float]  # zeros from a step without the sampler
+    scores: Int32[np.ndarray, "tokens 1+2*K"]  # for `read_scores`
 
 
 class StepReport:
@@ -39,21 +57,19 @@ class StepReport:
 
     def __init__(self, reports: Reports) -> None:
         """Waits for their step."""
-        columns = np.asarray(reports)
-        self._statuses = columns[..., 0]
-        self._counts = columns[..., 1]
-        self._tokens, self._paths, logprobs = np.split(columns[..., 2:], 3, -1)
-        self._logprobs = logprobs.view(np.float32)
-        self._emitted = np.arange(self._tokens.shape[-1]) < self._counts[..., None]
+        self._columns = np.asarray(reports)
+        self._statuses = self._columns[:, :, 0, 0]
+        self._counts = self._columns[:, :, 0, 1]
+        self._paths = self._columns[..., 3]
+        self._emitted = np.arange(self._paths.shape[-1]) < self._counts[..., None]
 
     def rows(self) -> list[RowReport]:
-        emitted = self._emitted.swapaxes(0, 1)
-        tokens = self._tokens.swapaxes(0, 1)[emitted].tolist()
-        logprobs = self._logprobs.swapaxes(0, 1)[emitted].tolist()
+        emitted = self._columns.swapaxes(0, 1)[self._emitted.swapaxes(0, 1)]
+        tokens = emitted[:, 2].tolist()
         spans = pairwise([0, *self._counts.sum(0).cumsum().tolist()])
         columns = zip(self._statuses[-1].tolist(), self._counts.T.tolist(), spans, strict=True)
         return [
-            RowReport(status, counts, tokens[start:end], logprobs[start:end])
+            RowReport(status, counts, tokens[start:end], emitted[start:end, _SCORES:])
             for status, counts, (start, end) in columns
         ]
 

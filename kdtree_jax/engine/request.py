@@ -13,3 +13,9 @@ class Request(NamedTuple):
     params: SamplingParams
     chat: bool = False  # whether a chat template made the prompt
     tools: tuple[Mapping[str, Any], ...] = ()  # those that the prompt declares, in OpenAI's form
+    sample: int = 0  # which of its prompt's samples this is
+
+    def samples(self) -> list["Request"]:
+        """What goes to the engine: a request for each of the `n` samples, in order."""
+        indices = range(self.params.n)
+        return [self._replace(params=self.params.sample(i), sample=i) for i in indices]

@@ -113,7 +113,8 @@ class Scheduler:
             self._take_cached_pages(sequence)
             page = len(sequence.pages)
             last = page == sequence.last_page
-            tile = last_tiles.get(sequence.page_hash(page)) if last else None
+            may_share = last and not sequence.tokens_to_score(page)
+            tile = last_tiles.get(sequence.page_hash(page)) if may_share else None
             if tile is not None:
                 self._count_cached(sequence, len(sequence.page_tokens(page)))
             elif len(plan.tiles) < budget:
@@ -151,7 +152,8 @@ class Scheduler:
     def _cached_pages(self, sequence: Sequence) -> Iterator[int]:
         """The run of pages in the prefix cache that follows those which it has."""
         for index in range(len(sequence.pages), sequence.last_page):
-            if (page := self.pool.prefix_cache.find(sequence.page_hash(index))) is None:
+            page = self.pool.prefix_cache.find(sequence.page_hash(index))
+            if page is None or sequence.tokens_to_score(index):
                 return
             yield page
 

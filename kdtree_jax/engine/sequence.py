@@ -26,6 +26,7 @@ class Sequence:
     passes_in_flight: int = 0  # sent but not read; each gives a token or more
 
     rounds: int = 0
+    scored_pages: int = 0  # whose log-probabilities the host has read
     cached_tokens: int = 0
     preemptions: int = 0
     prefill_seconds: float = 0.0
@@ -58,6 +59,16 @@ class Sequence:
 
     def page_tokens(self, page: int) -> list[int]:
         return self.token_ids[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
+
+    def tokens_to_score(self, page: int) -> list[int]:
+        """The prompt tokens that this page's states predict, if their scores are still wanted.
+
+        The cache holds no states, so such a page must be computed.
+        """
+        if not self.params.prompt_logprobs or page < self.scored_pages:
+            return []
+        first = page * PAGE_SIZE + 1
+        return self.token_ids[first : min(first + PAGE_SIZE, self.prompt_length)]
 
     def page_hash(self, page: int) -> bytes:
         """Of its salt and all its tokens up to the end of its `page`th page, which may be short."""

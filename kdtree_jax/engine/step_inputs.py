@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Int32
 
 from kdtree_jax.decode.packed_prefill import Tiles
-from kdtree_jax.decode.sampling_params import SamplingParams, seed_words
-from kdtree_jax.decode.state import Rows, Status
+from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.decode.setting_checks import MAX_BIASES
+from kdtree_jax.decode.state import Rows, Status, edits_of, sampler_of
 from kdtree_jax.engine.plan import Start, Tile
 from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.engine.steps import (
@@ -18,11 +20,11 @@ from kdtree_jax.engine.steps import (
     NewRow,
     PageCopy,
     PrefillStep,
+    ScoreStep,
     StartStep,
     Step,
 )
 from kdtree_jax.layers.cache import NO_PAGE, pages_for
-from kdtree_jax.layers.sampler import Sampler
 from pallas_kernels.attention.geometry import PAGE_SIZE
 from pallas_kernels.trees import PAD
 
@@ -40,6 +42,8 @@ class StepInputs:
         match step:
             case PrefillStep():
                 return self.tiles([], step.tiles)
+            case ScoreStep():
+                return self.next_ids([], step.tiles)
             case CopyStep():
                 return self.page_copy(0, NO_PAGE)
             case StartStep():
@@ -55,6 +59,13 @@ class StepInputs:
             token_ids[index, : len(tokens)] = tokens
             starts[index] = page * PAGE_SIZE
         return Tiles(token_ids, starts, self._page_table([tile.sequence for tile in tiles], size))
+
+    def next_ids(self, tiles: list[Tile], size: int) -> Int32[Any, "size 64"]:
+        token_ids = np.zeros((size, PAGE_SIZE), np.int32)
+        for index, (sequence, page) in enumerate(tiles):
+            tokens = sequence.tokens_to_score(page)
+            token_ids[index, : len(tokens)] = tokens
+        return token_ids
 
     def page_copy(self, source: int, destination: int) -> PageCopy:
         return PageCopy(_array(source), _array(destination))
@@ -77,7 +88,8 @@ class StepInputs:
             page_table=_array([[]]),
             status=_array([Status.PREFILL]),
             skips_draft=_array([False], bool),
-            sampler=_sampler(sequence.params),
+            sampler=_as_one_row(sampler_of(sequence.params, np)),
+            edits=_as_one_row(edits_of(sequence.params, self.stop_token_ids, MAX_BIASES, np)),
         )
         slot = self.slots if sequence.slot is None else sequence.slot
         return NewRow(_array([slot]), _array([start.tile]), row)
@@ -97,14 +109,8 @@ class StepInputs:
         return table
 
 
-def _sampler(params: SamplingParams) -> Sampler:
-    return Sampler(
-        temperature=_array([params.temperature], np.float32),
-        top_k=_array([params.top_k]),
-        top_p=_array([params.top_p], np.float32),
-        min_p=_array([params.min_p], np.float32),
-        seed=_array([seed_words(params.seed or 0)], np.uint32),
-    )
+def _as_one_row[T](settings: T) -> T:
+    return jax.tree.map(lambda array: array[None], settings)
 
 
 def _array(values: Any, dtype: Any = np.int32) -> Any:

@@ -16,11 +16,13 @@ from kdtree_jax.decode.choose import choose_tokens
 from kdtree_jax.decode.commit import emit
 from kdtree_jax.decode.packed_prefill import Tiles, prefill_tiles
 from kdtree_jax.decode.round import RoundResult, run_rounds
+from kdtree_jax.decode.score import score_tiles
 from kdtree_jax.decode.state import DecodeState, Rows, Status
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Caches, Weights
 from kdtree_jax.engine.buckets import Batch, Mode
-from kdtree_jax.engine.report import Report, Reports, make_report
+from kdtree_jax.engine.report import Report, Reports, make_report, pack_scores
+from kdtree_jax.layers.embed_head import Scores
 from kdtree_jax.layers.sampler import Choice
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
@@ -42,6 +44,23 @@ class PrefillStep:
         caches, hidden = prefill_tiles(weights, state.caches, tiles)
         hidden = state.hidden.at[: self.tiles].set(hidden)
         return DeviceState(caches, state.slots, hidden), tiles.starts
+
+
+@dataclass(frozen=True)
+class ScoreStep:
+    """Scores the token after each state of the last prefill pass."""
+
+    tiles: int
+
+    def __call__(
+        self, weights: Weights, state: DeviceState, next_ids: Int32[Array, "tiles 64"]
+    ) -> tuple[DeviceState, Int32[Array, "tiles 64 1+2*K"]]:
+        def score(weights: Weights, caches: Caches, inputs: Any) -> tuple[Caches, Scores]:
+            return caches, score_tiles(weights.target, *inputs)
+
+        inputs = state.hidden[: self.tiles], next_ids
+        caches, scores = weights.run_sharded(score, state.caches, inputs)
+        return state._replace(caches=caches), pack_scores(scores)
 
 
 class PageCopy(NamedTuple):
@@ -120,19 +139,22 @@ class DecodeStep:
         return report, result._replace(choice=None) if self.with_trees else None
 
 
-Step = PrefillStep | CopyStep | StartStep | DecodeStep
+Step = PrefillStep | ScoreStep | CopyStep | StartStep | DecodeStep
 
 
 def _in_mode(rows: Rows, mode: Mode) -> Rows:
     """Without the settings that this mode leaves out, so that their code is not compiled."""
-    return rows._replace(sampler=None) if mode == Mode.GREEDY else rows
+    return rows._replace(
+        sampler=rows.sampler if mode >= Mode.SAMPLED else None,
+        edits=rows.edits if mode >= Mode.FULL else None,
+    )
 
 
 def _choose_next(
     weights: Weights, caches: Caches, inputs: tuple[Float[Array, "B 1 hidden"], Rows]
 ) -> tuple[Caches, Choice]:
     hidden, rows = inputs
-    return caches, choose_tokens(weights.target, hidden, rows.lengths[:, None], rows.sampler)
+    return caches, choose_tokens(weights.target, hidden, rows.lengths[:, None], rows)
 
 
 def _scatter(slots: Int32[Array, "B"], field: Array, values: Array) -> Array:

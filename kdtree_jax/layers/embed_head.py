@@ -4,6 +4,8 @@ Whole logits never meet on one device: a choice among tokens merges a few candid
 shard. Ties go to the lowest id, whatever the shard count.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -72,20 +74,55 @@ def top_log_probs(
     logits: Float32[Array, "*rows vocab_shard"], topk: int, runtime: Runtime
 ) -> tuple[Float32[Array, "*rows K"], Int32[Array, "*rows K"]]:
     """Each row's K best log-probabilities, descending, and their ids. NaN counts as -inf."""
+    log_probs, token_ids, _ = _ranked(logits, logits[..., :0], topk, runtime)
+    return log_probs, token_ids
+
+
+class Scores(NamedTuple):
+    logprobs: Float32[Array, "*rows"]
+    top_logprobs: Float32[Array, "*rows K"] | None  # descending
+    top_ids: Int32[Array, "*rows K"] | None
+
+
+def score_tokens(
+    logits: Float32[Array, "*rows vocab_shard"],
+    token_ids: Int32[Array, "*rows"],
+    topk: int,
+    runtime: Runtime,
+) -> Scores:
+    """The given tokens' log-probabilities, NaN if their row has one, beside the K best.
+
+    A token among the best has the very same value there, which evaluations rely on.
+    """
+    columns = token_ids[..., None] - runtime.shard_index() * logits.shape[-1]
+    own = jnp.take_along_axis(logits, columns, -1, mode="clip")
+    own = jnp.where((columns >= 0) & (columns < logits.shape[-1]), own, -jnp.inf)
+    own = jnp.where(jnp.isnan(logits).any(-1, keepdims=True), jnp.inf, own)
+    top, top_ids, own = _ranked(logits, own, topk, runtime)
+    return Scores(jnp.where(own == jnp.inf, jnp.nan, own)[..., 0], top, top_ids)
+
+
+def _ranked(
+    logits: Float32[Array, "*rows vocab_shard"],
+    others: Float32[Array, "*rows M"],
+    topk: int,
+    runtime: Runtime,
+) -> tuple[Float32[Array, "*rows K"], Int32[Array, "*rows K"], Float32[Array, "*rows M"]]:
+    """As `top_log_probs`. It also normalises some other logits, each the largest of any shard."""
     *rows, size = logits.shape
-    top = top_logits(logits.reshape(-1, size), topk=min(topk, size), backend=runtime.kernel_backend)
+    count = min(topk, size)
+    top = top_logits(logits.reshape(-1, size), topk=count, backend=runtime.kernel_backend)
     values, ids, log_total = (array.reshape(*rows, -1) for array in top)
     if runtime.shards > 1:
-        # The shard's total rides along as one more candidate, which saves a collective.
-        values, ids = (
-            jnp.concatenate([values, log_total], -1),
-            jnp.concatenate([ids, ids[..., :1]], -1),
-        )
-        values, ids = _gather(runtime, logits.shape[-1], values, ids)
-        log_total = jax.nn.logsumexp(values[..., -1:], 0)
-        values, order = lax.top_k(jnp.concatenate(list(values[..., :-1]), -1), topk)
-        ids = jnp.take_along_axis(jnp.concatenate(list(ids[..., :-1]), -1), order, -1)
-    return values - log_total, ids
+        # The shard's total and the other logits ride along as candidates, which saves collectives.
+        values = jnp.concatenate([values, log_total, others], -1)
+        ids = jnp.pad(ids, [(0, 0)] * len(rows) + [(0, values.shape[-1] - count)])
+        values, ids = _gather(runtime, size, values, ids)
+        log_total = jax.nn.logsumexp(values[..., count : count + 1], 0)
+        others = values[..., count + 1 :].max(0)
+        values, order = lax.top_k(jnp.concatenate(list(values[..., :count]), -1), topk)
+        ids = jnp.take_along_axis(jnp.concatenate(list(ids[..., :count]), -1), order, -1)
+    return values - log_total, ids, others - log_total
 
 
 def _gather(

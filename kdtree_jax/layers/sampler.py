@@ -34,7 +34,9 @@ class Sampler(NamedTuple):
 class Choice(NamedTuple):
     tokens: Int32[Array, "B Q"]
     valid: Bool[Array, "B Q"]  # the logits have no NaN and a finite maximum
-    logprobs: Float32[Array, "B Q"] | None  # before temperature and truncation
+    logprobs: Float32[Array, "B Q"] | None  # before edits, temperature and truncation
+    top_logprobs: Float32[Array, "B Q K"] | None = None
+    top_ids: Int32[Array, "B Q K"] | None = None
 
 
 @partial(jax.jit, static_argnames="runtime")

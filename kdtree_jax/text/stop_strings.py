@@ -1,6 +1,6 @@
 """Finds stop strings in a text that arrives in pieces, in time linear in the text."""
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Sequence
 
 
@@ -9,6 +9,7 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.found: str | None = None  # the stop string that ended the text
+        self.armed = True  # if not, a stop string that ends now is ordinary text
         self._stops = sorted(stops)
         self._held = ""  # the longest end of the text that a stop string starts with
 
@@ -22,8 +23,10 @@ class StopFilter:
             return ""
         if not self._stops:
             return piece
+        searched = len(self._held)
         window = self.flush() + piece
-        if matches := [(window.index(stop), stop) for stop in self._stops if stop in window]:
+        found = ((window.find(s, max(searched - len(s) + 1, 0)), s) for s in self._stops)
+        if self.armed and (matches := [match for match in found if match[0] >= 0]):
             start, self.found = min(matches)
             return window[:start]
         final = next(i for i in range(len(window) + 1) if self._starts_a_stop(window[i:]))
@@ -37,5 +40,5 @@ class StopFilter:
         return held
 
     def _starts_a_stop(self, text: str) -> bool:
-        index = bisect_left(self._stops, text)
+        index = bisect_right(self._stops, text)
         return index < len(self._stops) and self._stops[index].startswith(text)

@@ -99,6 +99,12 @@ class Transcript:
             self._add(token_id)
         return len(token_ids)
 
+    def extend_unstopped(self, token_ids: Sequence[int]) -> None:
+        """Adds tokens that no stop string may end at, as under `min_tokens`."""
+        self._stop_filter.armed = False
+        self.extend(token_ids)
+        self._stop_filter.armed = True
+
     def close(self) -> None:
         """Ends the output, which makes final whatever was held back."""
         self._write(self._detokenizer.flush())

@@ -1,7 +1,7 @@
 """The largest logits in Mosaic GPU, by a tournament that sorts nothing.
 
 A row is cut into leaves, and one pass finds each leaf's best. A warp then holds those in
-registers, and K times takes the winner and reads that one leaf again for its client-up.
+registers, and K times takes the winner and reads that one leaf again for its runner-up.
 """
 
 from functools import partial

@@ -155,6 +155,15 @@ def test_prompts_that_arrive_together_compute_their_prefix_once():
     assert [sequence.cached_tokens for sequence in sequences] == [0, 192, 192, 193]
 
 
+def test_sixteen_samples_of_a_prompt_prefill_it_once():
+    scheduler = scheduler_of(slots=16, pages=200, tiles=2)
+    for _ in range(16):
+        scheduler.add(Sequence.of(0, 0, [1] * 500, SamplingParams(), context=1000))
+    plans = [scheduler.schedule() for _ in range(4)]
+    assert [tile.page for plan in plans for tile in plan.tiles] == list(range(8))
+    assert [start.tile for start in plans[-1].starts] == [1] * 16
+
+
 def test_a_short_prompt_passes_a_long_one_which_keeps_half_the_budget():
     scheduler = scheduler_of(pages=30, tiles=4)
     long, middle, short = (sequence_of([n % 7] * n) for n in (390, 300, 10))

@@ -129,6 +129,15 @@ def test_tokens_match_transformers(
     assert completion.text is None  # the folder has no tokenizer
 
 
+@pytest.mark.parametrize("shards", [1, 8])
+def test_scores_and_a_repetition_penalty_match_transformers(shards, kimi_like, toy_drafter):
+    if shards > jax.device_count():
+        pytest.skip(f"needs {shards} devices")
+    model, folder = kimi_like
+    options = {"tensor_parallel_size": shards, "dtype": "float32", "max_num_seqs": 1}
+    oracles.assert_scores_and_penalty(LLM(folder, toy_drafter, 7, **options), model, TOKENS)
+
+
 def test_two_processes_of_four_devices_match_too(kimi_like, greedy_output, toy_drafter, tmp_path):
     convert.main(["--hf-path", str(toy_drafter), "--output", str(tmp_path / "drafter")])
     arguments = [

@@ -3,6 +3,7 @@
 import os
 from functools import cache
 
+import jax
 import pytest
 
 from kdtree_jax import LLM, SamplingParams, load_tokenizer
@@ -89,3 +90,14 @@ def test_ngram_gives_the_same_tokens_and_accepts_two_a_round_when_copying(comple
 def test_transformers_step_is_timed_from_a_config_alone(tmp_path):
     oracles.require("transformers")
     assert decode_step_seconds(toy.write_config(tmp_path, toy.QWEN3), context=8, device="cpu") > 0
+
+
+def test_scores_and_a_repetition_penalty_match_transformers(folder, theirs):
+    """Its nine heads split over one or three devices, but not over eight."""
+    torch, loader = oracles.require("torch"), oracles.require("transformers").AutoModelForCausalLM
+    model = loader.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    prompt = [token for chat in CHATS for token in their_prompt(theirs, chat)][:150]
+    shards = 3 if jax.device_count() >= 3 else 1
+    sizes = {"tensor_parallel_size": shards, "max_model_len": 256, "max_num_seqs": 1}
+    llm = LLM(folder, tree_budget=3, dtype="float32", **sizes)
+    oracles.assert_scores_and_penalty(llm, model, prompt)

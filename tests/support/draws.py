@@ -45,3 +45,39 @@ def assert_sampled(prompt, output, params, logprobs=None):
     if logprobs is not None:
         expected = log_softmax(logits)[np.arange(len(output)), output]
         np.testing.assert_allclose(logprobs, expected, atol=1e-4, rtol=0)
+
+
+def edited(logits, prompt, output, params, stops=()):
+    """One position's logits under the bias, `min_tokens` and the penalties, a token at a time."""
+    logits = np.array(logits, np.float64)
+    for token, bias in (params.logit_bias or {}).items():
+        logits[token] += bias
+    if len(output) < params.min_tokens:
+        logits[[*stops, *params.stop_token_ids]] = -np.inf
+    for token in {*prompt, *output}:
+        penalty = params.repetition_penalty
+        logits[token] = logits[token] / penalty if logits[token] > 0 else logits[token] * penalty
+    for token in set(output):
+        logits[token] -= params.presence_penalty + params.frequency_penalty * output.count(token)
+    return logits
+
+
+def assert_edited(prompt, output, params):
+    """As `assert_sampled`, from edited logits."""
+    rows = toy.reference_logits([*prompt, *output])[len(prompt) - 1 : -1]
+    assert output == [
+        draw(edited(row, prompt, output[:at], params, [toy.EOS]), [len(prompt) + at], params)[0]
+        for at, row in enumerate(rows)
+    ]
+
+
+def assert_scores(logits, token_ids, logprobs, top_logprobs, count, tolerance=1e-4):
+    """Row i of `logits` predicts `token_ids[i]`."""
+    expected = log_softmax(logits)
+    own = expected[np.arange(len(token_ids)), token_ids]
+    np.testing.assert_allclose(logprobs, own, atol=tolerance, rtol=0)
+    for row, token, logprob, top in zip(expected, token_ids, logprobs, top_logprobs, strict=True):
+        values = list(top.values())
+        np.testing.assert_allclose(values, row[list(top)], atol=tolerance, rtol=0)
+        np.testing.assert_allclose(values, np.sort(row)[::-1][:count], atol=tolerance, rtol=0)
+        assert top.get(token, logprob) == logprob

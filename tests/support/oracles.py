@@ -6,7 +6,8 @@ import os
 import numpy as np
 import pytest
 
-from tests.support import toy
+from kdtree_jax import SamplingParams
+from tests.support import draws, toy
 
 # torch's threads spin while they wait for each other, which takes minutes beside another worker.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -114,3 +115,20 @@ def dflash_drafter(config):
     )
     tensors = randomize(model).state_dict().items()
     return model, {name: to_numpy(tensor.bfloat16()) for name, tensor in tensors}
+
+
+def assert_scores_and_penalty(llm, model, prompt):
+    """`llm`'s log-probabilities and penalised tokens are those of transformers' `model`."""
+    torch = require("torch")
+    scores = {"logprobs": 20, "prompt_logprobs": 20, "ignore_eos": True}
+    [ours] = llm.generate([prompt], SamplingParams(max_tokens=12, repetition_penalty=1.5, **scores))
+    ids = torch.tensor([prompt + ours.token_ids])
+    logits = model(ids).logits[0, :-1].detach()
+    logprobs = ours.prompt_logprobs[1:] + ours.logprobs
+    top = ours.prompt_top_logprobs[1:] + ours.top_logprobs
+    draws.assert_scores(logits.numpy(), ids[0, 1:].tolist(), logprobs, top, 20, tolerance=1e-3)
+
+    penalise = require("transformers").RepetitionPenaltyLogitsProcessor(1.5)
+    ends = range(len(prompt), ids.shape[1])
+    theirs = [int(penalise(ids[:, :end], logits[None, end - 1].clone()).argmax()) for end in ends]
+    assert ours.token_ids == theirs != logits[len(prompt) - 1 :].argmax(-1).tolist()

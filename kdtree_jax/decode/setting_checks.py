@@ -1,0 +1,90 @@
+"""Checks one setting of a request, and gives it in its one form. Every error names it."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from kdtree_jax.errors import UserError, python_scalar, quote, require_int
+
+INT32_MAX = 2**31 - 1
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 4096  # characters
+MAX_TOP_LOGPROBS = 20
+MAX_BIASES = 1024
+_MAX_BIAS = 100
+
+
+def require_number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
+    """With `above`, `low` itself is refused."""
+    value = python_scalar(value)
+    number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else low - 1
+    if not low <= number <= high or (above and number == low):
+        wanted = f"above {low:,.0f} and at most" if above else f"from {low:,.0f} to"
+        raise UserError(f"{name} must be a number {wanted} {high:,.0f}, got {quote(value)}")
+    return float(number)
+
+
+def require_top_k(value: Any) -> int:
+    """vLLM and SGLang turn top-k off with -1, and transformers with None."""
+    value = python_scalar(value)
+    is_off = value is None or (isinstance(value, int) and value == -1)
+    return 0 if is_off else require_int("top_k", value, 0, INT32_MAX)
+
+
+def require_logprobs(name: str, value: Any) -> bool | int:
+    """False, True, or a count of alternatives. As in vLLM, None is off, and 0 has none."""
+    value = python_scalar(value)
+    if value is None or isinstance(value, bool):
+        return bool(value)
+    return require_int(name, value, 0, MAX_TOP_LOGPROBS) or True
+
+
+def require_stops(value: Any) -> tuple[str, ...]:
+    stops = _as_tuple("stop", [value] if isinstance(value, str) else value)
+    if not all(isinstance(stop, str) and stop for stop in stops):
+        raise UserError(f"stop must be a non-empty string or a list of them, got {quote(value)}")
+    if len(stops) > MAX_STOPS:
+        raise UserError(f"stop has {len(stops):,} strings, and the limit is {MAX_STOPS}")
+    if (longest := max(map(len, stops), default=0)) > MAX_STOP_LENGTH:
+        raise UserError(
+            f"a stop string has {longest:,} characters, and the limit is {MAX_STOP_LENGTH:,}"
+        )
+    return stops
+
+
+def require_token_ids(name: str, values: Any) -> tuple[int, ...]:
+    return tuple(require_int(f"each of {name}", i, 0, INT32_MAX) for i in _as_tuple(name, values))
+
+
+def require_logit_bias(value: Any) -> dict[int, float] | None:
+    """JSON spells its keys as strings."""
+    if not (value is None or isinstance(value, Mapping)):
+        raise UserError(f"logit_bias must be a dict from token id to bias, got {quote(value)}")
+    if not value:
+        return None
+    if len(value) > MAX_BIASES:
+        raise UserError(f"logit_bias has {len(value):,} ids, and the limit is {MAX_BIASES:,}")
+    biases = {}
+    for key, bias in value.items():
+        spelled = isinstance(key, str) and key.isdecimal() and len(key) <= 10
+        token_id = require_int("each id of logit_bias", int(key) if spelled else key, 0, INT32_MAX)
+        if token_id in biases:
+            raise UserError(f"logit_bias has the id {token_id} twice")
+        biases[token_id] = require_number("each value of logit_bias", bias, -_MAX_BIAS, _MAX_BIAS)
+    return biases
+
+
+def require_salt(value: Any) -> str | None:
+    if not (value is None or (isinstance(value, str) and value)):
+        raise UserError(f"cache_salt must be a non-empty string, got {quote(value)}")
+    return value
+
+
+def _as_tuple(name: str, values: Any) -> tuple[Any, ...]:
+    if values is None:
+        return ()
+    # Bytes would read as ids, and an array of no dimensions cannot be iterated.
+    is_list = hasattr(values, "__iter__") and getattr(values, "ndim", 1) == 1
+    if not is_list or isinstance(values, str | bytes | dict):
+        raise UserError(f"{name} must be a list, got {quote(values)}")
+    return tuple(values)
