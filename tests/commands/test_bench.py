@@ -22,12 +22,15 @@ def test_serving_runs_every_case_and_its_agents_hit_the_cache(toy_target, capsys
     model = "--model", toy_target, "--draft-model", "ngram", "--load-format", "auto", *SMALL[:-2]
     sizes = "--mock-devices", 1, "--max-model-len", 400, "--max-cache-tokens", 4000, "--repeats", 1
     found = {}
-    for shrink, cases in (200, "one-prompt burst next-turn pause early-stop"), (32, "agents"):
+    for shrink, cases in (
+        (200, "one-prompt burst next-turn pause early-stop"),
+        (32, "agents scoring penalties samples"),
+    ):
         flags = *model, *sizes, "--shrink", shrink, "--cases", *cases.split()
         bench.main(["serving", "--json", *map(str, flags)])
         for row in json.loads(capsys.readouterr().out)["rows"]:
             found.setdefault(row["case"], []).append(row["result"])
-    assert [len(results) for results in found.values()] == [5, 1, 2, 2, 2, 4]
+    assert [len(results) for results in found.values()] == [5, 1, 2, 2, 2, 4, 2, 2, 1]
     assert found["agents"][1] > 50 and found["agents"][3] == 0
 
 

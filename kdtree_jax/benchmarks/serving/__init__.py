@@ -20,7 +20,14 @@ _CASES = {
     "next-turn": cases.next_turn,
     "pause": cases.pause,
     "agents": cases.agents,
+    "scoring": cases.scoring,
+    "penalties": cases.penalties,
+    "samples": cases.samples,
     "early-stop": cases.early_stop,
+}
+_REQUESTS_AT_ONCE = {
+    **dict.fromkeys(["burst", "pause", "early-stop"], cases.CROWD),
+    **dict.fromkeys(["agents", "samples"], cases.CONVERSATIONS),
 }
 _KIMI = {
     "model": "preset:kimi-k2.6",
@@ -50,9 +57,14 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         weights = with_seeded_choices(weights)
     client = EngineClient(config, weights=weights)
     traffic = Traffic(client, config, shrink=args.shrink, repeats=args.repeats)
-    sizes = {config.buckets.batch_for(rows) for rows in (1, cases.CONVERSATIONS, cases.CROWD)}
-    batches = [Batch(size, Mode.GREEDY) for size in sizes]
-    client.engine.run_when_idle("prepare", lambda loop: loop.runner.prepare(batches))
+    rows = {1, *(_REQUESTS_AT_ONCE.get(name, 1) for name in args.cases)}
+    batches = {Batch(config.buckets.batch_for(count), Mode.GREEDY) for count in rows}
+    if "penalties" in args.cases:
+        batches.add(Batch(1, Mode.FULL))
+    scoring = "scoring" in args.cases
+    client.engine.run_when_idle(
+        "prepare", lambda loop: loop.runner.prepare(sorted(batches), scoring=scoring)
+    )
     note(f"compiled in {client.compile_seconds:.0f} s")
     for name in args.cases:
         for work, value, unit in _CASES[name](traffic):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 from kdtree_jax.benchmarks.serving.traffic import Traffic
 from kdtree_jax.engine.call import Call
@@ -13,6 +14,11 @@ from kdtree_jax.engine.request import Request
 CROWD = 32
 CONVERSATIONS = 16
 _TURNS = 8
+_PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.1}
+_ROUND_SETTINGS: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "with penalties and 5 alternatives": _PENALTIES | {"logprobs": 5},
+}
 Results = Iterator[tuple[str, float, str]]
 
 
@@ -72,6 +78,35 @@ def agents(traffic: Traffic) -> Results:
         yield work, seconds, "s"
         yield "their prompt tokens from the cache", 100 * cached_tokens / prompt_tokens, "%"
     traffic.client.engine.prefix_caching = traffic.config.prefix_caching
+
+
+def scoring(traffic: Traffic) -> Results:
+    work = f"prefill of {traffic.length(8192)} tokens"
+    yield work, traffic.median_ms(8192), "ms"
+    yield f"{work}, scored with 5 alternatives", traffic.median_ms(8192, prompt_logprobs=5), "ms"
+
+
+def penalties(traffic: Traffic) -> Results:
+    """The kinds of request take turns, so that a change in the card's speed hits them all."""
+    prompt = traffic.text(4096)
+
+    def round_ms(settings: dict[str, Any]) -> float:
+        _, [completion] = traffic.timed([traffic.request(prompt, traffic.length(96), **settings)])
+        stats = completion.stats
+        assert stats.acceptance_length and stats.generation_tps
+        return 1e3 * stats.acceptance_length / stats.generation_tps
+
+    turns = [list(map(round_ms, _ROUND_SETTINGS.values())) for _ in range(traffic.repeats)]
+    for name, times in zip(_ROUND_SETTINGS, zip(*turns, strict=True), strict=True):
+        yield f"a round at {len(prompt)} tokens, {name}", statistics.median(times), "ms"
+
+
+def samples(traffic: Traffic) -> Results:
+    counters = traffic.client.engine.loop.counters
+    before = counters.prefill_tokens
+    traffic.timed([traffic.request(traffic.text(500), n=CONVERSATIONS)])
+    work = f"prefill for {CONVERSATIONS} samples of {traffic.length(500)} tokens"
+    yield work, counters.prefill_tokens - before, "tokens"
 
 
 def early_stop(traffic: Traffic) -> Results:

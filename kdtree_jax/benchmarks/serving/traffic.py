@@ -4,6 +4,7 @@ import random
 import statistics
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.client.completion import Completion
@@ -33,8 +34,8 @@ class Traffic:
         ids = range(min(_TOKEN_IDS, self.config.blueprint.target.config.vocab_size))
         return self._random.choices(ids, k=self.length(tokens))
 
-    def request(self, prompt_ids: list[int], max_tokens: int = 1) -> Request:
-        params = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
+    def request(self, prompt_ids: list[int], max_tokens: int = 1, **settings: Any) -> Request:
+        params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, **settings)
         return self.config.inputs.request(prompt_ids, params)
 
     def timed(self, requests: Sequence[Request]) -> tuple[float, list[Completion]]:
@@ -43,11 +44,15 @@ class Traffic:
         completions = list(self.client.complete(requests))
         return time.perf_counter() - self.client.compile_seconds - start, completions
 
-    def median_ms(self, tokens: int, prompts: int = 1, prefix: Sequence[int] = ()) -> float:
+    def median_ms(
+        self, tokens: int, prompts: int = 1, prefix: Sequence[int] = (), **settings: Any
+    ) -> float:
         """Until each of some prompts, all sent at once, has its first token."""
 
         def seconds() -> float:
-            requests = [self.request([*prefix, *self.text(tokens)]) for _ in range(prompts)]
+            requests = [
+                self.request([*prefix, *self.text(tokens)], **settings) for _ in range(prompts)
+            ]
             return self.timed(requests)[0]
 
         return 1e3 * statistics.median(seconds() for _ in range(self.repeats))
