@@ -8,11 +8,24 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int32
 
+# XLA may hand a kernel a slice in place, and Mosaic needs it to start at a multiple of 256 bytes.
+_ALIGNMENT = 64
+
 
 def pack(inputs: Any) -> Int32[np.ndarray, "N"]:
     """`inputs` is a pytree of numpy arrays, each boolean or of 32 bits."""
     leaves = jax.tree.leaves(inputs)
-    return np.concatenate([a if a.dtype == bool else a.view(np.int32) for a in leaves], axis=None)
+    packed = np.zeros(sum(_aligned(leaf.size) for leaf in leaves), np.int32)
+    start = 0
+    for leaf in leaves:
+        words = leaf if leaf.dtype == bool else leaf.view(np.int32)
+        packed[start : start + leaf.size] = words.ravel()
+        start += _aligned(leaf.size)
+    return packed
+
+
+def _aligned(words: int) -> int:
+    return words + -words % _ALIGNMENT
 
 
 class Packing(NamedTuple):
@@ -30,7 +43,7 @@ class Packing(NamedTuple):
         arrays, start = [], 0
         for leaf in self.leaves:
             words = packed[start : start + math.prod(leaf.shape)].reshape(leaf.shape)
-            start += words.size
+            start += _aligned(words.size)
             is_boolean = leaf.dtype == bool
             arrays.append(words != 0 if is_boolean else lax.bitcast_convert_type(words, leaf.dtype))
         return jax.tree.unflatten(self.structure, arrays)

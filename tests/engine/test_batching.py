@@ -3,10 +3,12 @@
 from dataclasses import replace
 from itertools import groupby
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from kdtree_jax import LLM
-from kdtree_jax.engine import batching, buckets
+from kdtree_jax.engine import batching, buckets, packing
 from kdtree_jax.engine.buckets import Batch, Mode
 from kdtree_jax.engine.loop import EngineLoop
 from kdtree_jax.engine.steps import DecodeStep, PrefillStep
@@ -73,3 +75,11 @@ def test_a_round_is_sent_before_the_last_is_read_but_none_past_the_limit(llm, mo
 )
 def test_batch_sizes_are_powers_of_two_up_to_the_slots(max_num_seqs, sizes):
     assert buckets.Buckets((), (2,), max_num_seqs).batch_sizes == sizes
+
+
+def test_packed_inputs_come_back_whole_and_each_starts_where_mosaic_needs_it():
+    inputs = np.full(32, 7, np.int32), np.float32([[0.5, -2]]), np.array([True, False])
+    packed = packing.pack(inputs)
+    assert [packed[start] for start in (0, 64, 128)] == [7, np.float32(0.5).view(np.int32), 1]
+    unpacked = packing.Packing.of(inputs).unpack(jnp.asarray(packed))
+    assert [array.tolist() for array in unpacked] == [array.tolist() for array in inputs]

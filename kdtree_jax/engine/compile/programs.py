@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled
 from jaxtyping import Array, Int32
@@ -28,6 +29,7 @@ class Programs:
         # Rows carry the stop ids, so models that differ only in those share their programs.
         self._arrays, self._structure = jax.tree.flatten(replace(weights, stop_token_ids=()))
         self._state_shapes = self._shapes(state)
+        self._last_sent: tuple[np.ndarray, Array] | None = None
 
     def start(self, step: Step, inputs: Any) -> Future[Compiled]:
         """Starts compiling for inputs like these. The result belongs in `compiled`."""
@@ -44,7 +46,17 @@ class Programs:
         )
 
     def run(self, step: Step, state: DeviceState, inputs: Any) -> tuple[DeviceState, Any]:
-        return self.compiled[step](self._arrays, state, pack(inputs))
+        packed: Any = pack(inputs)
+        if isinstance(step, DecodeStep):
+            packed = self._on_device(packed)
+        return self.compiled[step](self._arrays, state, packed)
+
+    def _on_device(self, packed: Int32[np.ndarray, "N"]) -> Int32[Array, "N"]:
+        """A batch keeps its slots and pages for many steps, which then need no transfer."""
+        if self._last_sent is None or not np.array_equal(packed, self._last_sent[0]):
+            sent = jax.make_array_from_callback(packed.shape, self._replicated, lambda _: packed)
+            self._last_sent = packed, sent
+        return self._last_sent[1]
 
     def _shapes(self, arrays: Any) -> Any:
         """What is not placed on the devices yet goes whole to each."""
