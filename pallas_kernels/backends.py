@@ -1,6 +1,6 @@
 """Chooses between an op's Mosaic GPU kernel and its XLA twin."""
 
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, cast, get_args
 
 import jax
 
@@ -8,25 +8,41 @@ Backend = Literal["auto", "mosaic", "xla"]
 ChosenBackend = Literal["mosaic", "xla"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
 HOPPER = 9
-MULTIPROCESSORS = 132  # an H100's or H200's; work is split to fill this many
+_H100_MULTIPROCESSORS = 132  # for kernels that are traced where there is no GPU
 
 
 class BackendError(ValueError):
     """The requested back end does not exist or cannot run this op here."""
 
 
+class Fallback(str):
+    """The back end "xla", where `auto` wanted Mosaic."""
+
+    reason: str
+
+    @classmethod
+    def because(cls, reason: str) -> "Fallback":
+        fallback = cls("xla")
+        fallback.reason = reason
+        return fallback
+
+
+class Card(NamedTuple):
+    """What the kernels adapt to."""
+
+    multiprocessors: int  # work is split to fill this many
+    wgmma: bool  # only Hopper has this instruction; other GPUs take the paths on `mma`
+
+
+def current_card() -> Card:
+    multiprocessors = getattr(_default_device(), "core_count", _H100_MULTIPROCESSORS)
+    return Card(multiprocessors, wgmma=gpu_generation() == HOPPER)
+
+
 def gpu_generation() -> int | None:
     """The default device's major compute capability, or None if it is no NVIDIA GPU."""
-    device = jax.config.jax_default_device
-    if not isinstance(device, jax.Device):
-        device = jax.local_devices(backend=device)[0]
-    major, dot, _ = str(getattr(device, "compute_capability", "")).partition(".")
+    major, dot, _ = str(getattr(_default_device(), "compute_capability", "")).partition(".")
     return int(major) if dot else None
-
-
-def has_wgmma() -> bool:
-    """Only Hopper has this instruction. Other GPUs take the kernels' paths on `mma`."""
-    return gpu_generation() == HOPPER
 
 
 def choose_backend(op: str, backend: Backend, *, unsupported: str | None = None) -> ChosenBackend:
@@ -40,7 +56,17 @@ def choose_backend(op: str, backend: Backend, *, unsupported: str | None = None)
         return "mosaic"
     if backend == "mosaic":
         raise BackendError(f"the mosaic back end cannot run {op}: {obstacle}; use auto or xla")
-    return "xla"
+    return cast(ChosenBackend, Fallback.because(obstacle))
+
+
+def may_use_mosaic(backend: Backend, unsupported: str | None) -> bool:
+    """For a faster way whose alternative is other ops, so that no back end demands it."""
+    return backend != "xla" and (_device_obstacle() or unsupported) is None
+
+
+def _default_device() -> jax.Device:
+    device = jax.config.jax_default_device
+    return device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
 
 
 def _device_obstacle() -> str | None:

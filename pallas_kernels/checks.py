@@ -6,6 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
+FLOATS = (jnp.bfloat16, jnp.float32)
+
 
 class Arguments:
     """Checks one call's arrays against shapes such as "B Q 64", where equal names must agree."""

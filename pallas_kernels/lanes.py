@@ -8,17 +8,15 @@ a few PTX instructions. Control flow stays uniform: a `where` argument masks a t
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels.layouts import THREADS
+from pallas_kernels.ptx import PER_THREAD, ptx
 
 Word = Int32[Array, "128"]  # also two bfloat16 values, the first in the low half
 Real = Float32[Array, "128"]
@@ -27,7 +25,6 @@ Mask = Bool[Array, "128"]
 # Undoes the shrinking in `unpack_int4`, which is exact for scales from 2^-105 up to 2^16.
 INT4_GAIN = 2.0**21
 
-_LAYOUT = plgpu.Layout.WG_STRIDED((THREADS,), 1)
 # Whole rows are read sooner or later, so L2 may as well fetch them in large pieces.
 _LOAD = "ld.global.nc.L2::256B"
 
@@ -44,62 +41,151 @@ def kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
 
 
 def thread_ids() -> Word:
-    return plgpu.broadcasted_iota(jnp.int32, (THREADS,), 0, layout=_LAYOUT)
+    return plgpu.broadcasted_iota(jnp.int32, (THREADS,), 0, layout=PER_THREAD)
 
 
 def each(value: Any, dtype: DTypeLike = jnp.int32) -> Array:
     """A scalar in every thread."""
-    return plgpu.layout_cast(jnp.full((THREADS,), value, dtype), _LAYOUT)
+    return plgpu.layout_cast(jnp.full((THREADS,), value, dtype), PER_THREAD)
 
 
 def synchronize() -> None:
-    _ptx("bar.sync 0;", [], [], ordered=True)
+    ptx("bar.sync 0;", [], [], ordered=True)
+
+
+def synchronize_cluster() -> None:
+    """Waits for all blocks of the cluster, and for what they sent."""
+    text = "barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;"
+    ptx(text, [], [], ordered=True)
 
 
 def read(ref: Any, offsets: Word, *, plus: int = 0, words: int = 1) -> list[Word]:
     """Aligned words from an input, at `offsets + plus` of its elements, counted row by row."""
     suffix, registers = _vector(words, first=0)
     text = f"{_LOAD}{suffix}.b32 {registers}, {_address(ref, words, plus)};"
-    return _ptx(text, [jnp.int32] * words, [], (ref, offsets))
+    return ptx(text, [jnp.int32] * words, [], (ref, offsets))
+
+
+def read_reals(ref: Any, offsets: Word, *, plus: int = 0, words: int = 1) -> list[Real]:
+    bits = read(ref, offsets, plus=plus, words=words)
+    return [lax.bitcast_convert_type(word, jnp.float32) for word in bits]
 
 
 def read_twice(ref: Any, offsets: Word, *, plus: int = 0) -> Word:
     """One bfloat16 from an input, in both halves of a word."""
     load = f"{_LOAD}.b16 half, {_address(ref, 1, plus)};"
     text = f"{{ .reg .b16 half; {load} mov.b32 $0, {{half, half}}; }}"
-    return _ptx(text, [jnp.int32], [], (ref, offsets))[0]
+    return ptx(text, [jnp.int32], [], (ref, offsets))[0]
 
 
-def write(ref: Any, offsets: Word, words: Sequence[Word], where: Mask) -> None:
+def write(ref: Any, offsets: Word, words: Sequence[Word | Real], where: Mask) -> None:
     suffix, registers = _vector(len(words), first=2)
     text = _if(1, f"st.global{suffix}.b32 [$0], {registers};")
-    _ptx(text, [], [where.astype(jnp.int32), *words], (ref, offsets), ordered=True)
+    ptx(text, [], [where.astype(jnp.int32), *words], (ref, offsets), ordered=True)
+
+
+def write_half(ref: Any, offsets: Word, value: Real, where: Mask) -> None:
+    """Rounds to one bfloat16."""
+    store = _if(1, "st.global.b16 [$0], half;")
+    text = f"{{ .reg .b16 half; cvt.rn.bf16.f32 half, $2; {store} }}"
+    ptx(text, [], [where.astype(jnp.int32), value], (ref, offsets), ordered=True)
 
 
 def read_shared(ref: Any, offsets: Word) -> Array:
-    return _ptx("ld.shared.b32 $0, [$1];", [ref.dtype], [], (ref, offsets), ordered=True)[0]
+    return ptx("ld.shared.b32 $0, [$1];", [ref.dtype], [], (ref, offsets), ordered=True)[0]
 
 
 def write_shared(ref: Any, offsets: Word, value: Array, where: Mask) -> None:
     text = _if(1, "st.shared.b32 [$0], $2;")
-    _ptx(text, [], [where.astype(jnp.int32), value], (ref, offsets), ordered=True)
+    ptx(text, [], [where.astype(jnp.int32), value], (ref, offsets), ordered=True)
+
+
+def receive(ref: Any, offsets: Word, *, plus: int = 0, words: int) -> list[Array]:
+    """Aligned values from this block's shared memory."""
+    suffix, registers = _vector(words, first=0)
+    text = f"ld.shared{suffix}.b32 {registers}, {_address(ref, words, plus)};"
+    return ptx(text, [ref.dtype] * words, [], (ref, offsets), ordered=True)
+
+
+def send(
+    ref: Any, offsets: Word, values: Sequence[Real], where: Mask, block: Word | None = None
+) -> None:
+    """Writes to the shared memory of a `block` of the cluster, or else to this block's own."""
+    suffix, registers = _vector(len(values), first=2)
+    operands = [where.astype(jnp.int32), *values]
+    text = _if(1, f"st.shared{suffix}.b32 [$0], {registers};")
+    if block is not None:
+        operands.append(block)
+        store = _if(1, f"st.shared::cluster{suffix}.b32 [there], {registers};")
+        text = (
+            f"{{ .reg .b32 there; mapa.shared::cluster.u32 there, $0, ${len(operands)}; {store} }}"
+        )
+    ptx(text, [], operands, (ref, offsets), ordered=True)
+
+
+def start_copy(shared: Any, places: Word, ref: Any, offsets: Word, *, plus: int = 0) -> None:
+    """Starts to copy four aligned words from an input to shared memory."""
+    text = f"cp.async.cg.shared.global.L2::256B [$1], {_address(ref, 0, plus)}, 16;"
+    ptx(text, [], [_shared_address(shared, places)], (ref, offsets), ordered=True)
+
+
+def commit_copies() -> None:
+    """Makes a group of the copies that this thread has started since the last call."""
+    ptx("cp.async.commit_group;", [], [], ordered=True)
+
+
+def wait_for_copies(pending: int) -> None:
+    """Waits for all but this thread's latest `pending` groups, and lets `wgmma` see them."""
+    ptx(f"cp.async.wait_group {pending}; fence.proxy.async.shared::cta;", [], [], ordered=True)
+
+
+def exchange(value: Real, distance: int) -> Real:
+    """The value of the lane whose index differs from this one's by the bit `distance`."""
+    text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
+    return ptx(text, [jnp.float32], [value], ordered=True)[0]
 
 
 def take_ticket(ref: Any, offsets: Word, where: Mask) -> Word:
     """Adds one to a counter in shared memory, and returns what it held before."""
     text = "mov.b32 $0, 0; " + _if(2, "atom.shared.add.s32 $0, [$1], 1;")
-    return _ptx(text, [jnp.int32], [where.astype(jnp.int32)], (ref, offsets), ordered=True)[0]
+    return ptx(text, [jnp.int32], [where.astype(jnp.int32)], (ref, offsets), ordered=True)[0]
+
+
+def reciprocal(value: Real) -> Real:
+    """Within one unit of the last place. A true division has branches, which take longer."""
+    return ptx("rcp.approx.ftz.f32 $0, $1;", [jnp.float32], [value])[0]
+
+
+def silu(value: Real) -> Real:
+    return value * reciprocal(1 + jnp.exp(-value))
 
 
 def pack(low: Real, high: Real) -> Word:
     """Rounds both to bfloat16."""
-    return _ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", [jnp.int32], [low, high])[0]
+    return ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", [jnp.int32], [low, high])[0]
+
+
+def unpack(word: Word) -> list[Real]:
+    return ptx("shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;", [jnp.float32] * 2, [word])
+
+
+def add_pairs(first: Word, second: Word) -> Word:
+    return ptx("add.rn.bf16x2 $0, $1, $2;", [jnp.int32], [first, second])[0]
+
+
+def multiply_pairs(first: Word, second: Word) -> Word:
+    return ptx("mul.rn.bf16x2 $0, $1, $2;", [jnp.int32], [first, second])[0]
+
+
+def repeat_half(word: Word, half: Word) -> Word:
+    """The low (0) or the high (1) half, in both."""
+    return ptx("prmt.b32 $0, $1, $1, $2;", [jnp.int32], [word, 0x1010 + half * 0x2222])[0]
 
 
 def interleave(first: Word, second: Word) -> list[Word]:
     """The two low halves, and the two high halves."""
     text = "prmt.b32 $0, $2, $3, 0x5410; prmt.b32 $1, $2, $3, 0x7632;"
-    return _ptx(text, [jnp.int32] * 2, [first, second])
+    return ptx(text, [jnp.int32] * 2, [first, second])
 
 
 def int4_factors(scales: Word) -> list[Word]:
@@ -108,7 +194,7 @@ def int4_factors(scales: Word) -> list[Word]:
         f"mov.b32 factor, {bits:#x}; mul.rn.bf16x2 ${index}, $3, factor;"
         for index, bits in enumerate((0x77807780, 0x75807580, 0xB680B680))
     ]
-    return _ptx(f"{{ .reg .b32 factor; {' '.join(steps)} }}", [jnp.int32] * 3, [scales])
+    return ptx(f"{{ .reg .b32 factor; {' '.join(steps)} }}", [jnp.int32] * 3, [scales])
 
 
 def unpack_int4(word: Word, factors: Sequence[Word]) -> list[Word]:
@@ -121,7 +207,7 @@ def unpack_int4(word: Word, factors: Sequence[Word]) -> list[Word]:
         for i, mask in enumerate((0x000F000F, 0x00F000F0))
     ]
     text = f"{{ .reg .b32 pair, upper; shr.u32 upper, $4, 8; {' '.join(steps)} }}"
-    return _ptx(text, [jnp.int32] * 4, [word, *factors])
+    return ptx(text, [jnp.int32] * 4, [word, *factors])
 
 
 def mma(sums: Sequence[Real], left: Sequence[Word], right: Sequence[Word]) -> list[Real]:
@@ -134,7 +220,39 @@ def mma(sums: Sequence[Real], left: Sequence[Word], right: Sequence[Word]) -> li
         "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     )
-    return _ptx(text, [jnp.float32] * 4, [*left, *right, *sums])
+    return ptx(text, [jnp.float32] * 4, [*left, *right, *sums])
+
+
+def wgmma(
+    sums: list[list[list[Real]]], left: list[list[Word]], shared: Any, place: Word
+) -> list[list[list[Real]]]:
+    """For each row tile, the block's [64, N] + [64, 32] @ [32, N]. Only Hopper has this.
+
+    `sums` is [row tile][N / 8][4], and `left` has the operands of two `mma` for each row tile. The
+    right operand is in shared memory: each of its N columns is 16 words from `place` on, in a line
+    of 32 words whose pieces are swizzled.
+    """
+    flat = [total for row_tile in sums for tile in row_tile for total in tile]
+    size, words = len(flat) // len(sums), [word for row_tile in left for word in row_tile]
+    first_word, address = 2 * len(flat), 2 * len(flat) + len(words)
+    # A descriptor is the address over 16, a stride of 1,024 bytes, and the widest swizzle.
+    text = f"{{ .reg .b32 low; .reg .b64 right; bfe.u32 low, ${address}, 4, 14; "
+    text += "or.b32 low, low, 0x10000; wgmma.fence.sync.aligned; "
+    for step in range(2):
+        text += "mov.b64 right, {low, 0x40000040}; add.u32 low, low, 2; "
+        for tile in range(len(sums)):
+            totals = _vector(size, first=tile * size)[1]
+            operand = _vector(4, first=first_word + 8 * tile + 4 * step)[1]
+            text += f"wgmma.mma_async.sync.aligned.m64n{2 * size}k16.f32.bf16.bf16 "
+            text += f"{totals}, {operand}, right, 1, 1, 1, 0; "
+    text += "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }"
+    values = [*flat, *words, _shared_address(shared, place)]
+    results = ptx(text, [jnp.float32] * len(flat), values, ordered=True, in_place=True)
+    return jax.tree.unflatten(jax.tree.structure(sums), results)
+
+
+def _shared_address(ref: Any, offsets: Word) -> Word:
+    return ptx("mov.b32 $0, $1;", [jnp.int32], [], (ref, offsets))[0]
 
 
 def _vector(count: int, first: int) -> tuple[str, str]:
@@ -148,63 +266,3 @@ def _address(ref: Any, operand: int, plus: int) -> str:
 
 def _if(operand: int, instruction: str) -> str:
     return f"{{ .reg .pred live; setp.ne.b32 live, ${operand}, 0; @live {instruction} }}"
-
-
-def _ptx(
-    text: str,
-    dtypes: Sequence[DTypeLike],
-    values: Sequence[Array],
-    place: tuple[Any, Word] | tuple[()] = (),
-    *,
-    ordered: bool = False,
-) -> list[Array]:
-    """Runs `text`, whose operands are the results, then `place`'s address, then `values`.
-
-    The compiler may move or merge instructions that are not `ordered`.
-    """
-
-    def emit(_: Any, place: Any, values: list[Any]) -> list[Any]:
-        operands = [_register(value) for value in values]
-        # A result may be written before the last operand is read.
-        constraints = ["=&r"] * len(dtypes)
-        if place:
-            ref, offsets = place
-            base, element = mgpu_utils.memref_ptr(ref), ir.MemRefType(ref.type).element_type
-            if not mgpu_utils.is_smem_ref(ref):
-                base = llvm.addrspacecast(llvm.PointerType.get(1), base)
-            operands.insert(0, mgpu_utils.getelementptr(base, [_register(offsets)], element))
-            constraints.append("r" if mgpu_utils.is_smem_ref(ref) else "l")
-        constraints += ["r"] * len(values) + ["~{memory}"] * ordered
-        types = [mgpu_utils.dtype_to_ir_type(jnp.dtype(dtype)) for dtype in dtypes]
-        result_type = types[0] if types else ir.Type.parse("!llvm.void")
-        if len(types) > 1:
-            result_type = llvm.StructType.get_literal(types)
-        result = llvm.inline_asm(
-            result_type, operands, text, ",".join(constraints), has_side_effects=ordered
-        )
-        results = [result] * len(types)
-        if len(types) > 1:
-            results = [llvm.extractvalue(kind, result, [i]) for i, kind in enumerate(types)]
-        return list(map(_value, results))
-
-    return plgpu.inline_mgpu(
-        arg_types=(place and (plgpu.RefType(), _LAYOUT), [_LAYOUT] * len(values)),
-        return_type=[
-            plgpu.ShapeDtypeStruct((THREADS,), jnp.dtype(dtype), _LAYOUT) for dtype in dtypes
-        ],
-    )(emit)(place, list(values))
-
-
-def _register(value: Any) -> ir.Value:
-    first = mgpu.c(0, ir.IntegerType.get_signless(32))
-    return llvm.extractelement(value.registers.item(), first)
-
-
-def _value(register: ir.Value) -> Any:
-    empty = llvm.mlir_undef(ir.VectorType.get((1,), register.type))
-    vector = llvm.insertelement(empty, register, mgpu.c(0, ir.IntegerType.get_signless(32)))
-    return mgpu.FragmentedArray(
-        _registers=np.array([vector], object),
-        _layout=_LAYOUT.to_mgpu(),
-        _is_signed=True if isinstance(register.type, ir.IntegerType) else None,
-    )

@@ -67,3 +67,28 @@ def grouped_attention(
             mask &= abs(positions[length:, None] - positions) < window
         outputs.append(masked_attention(q[request], keys, values, mask, head_dim**-0.5))
     return np.stack(outputs)
+
+
+def expanded_attention(
+    q: np.ndarray,
+    cache: np.ndarray,
+    pages: np.ndarray,
+    length: int,
+    starts: np.ndarray,
+    key_up: np.ndarray,
+    value_up: np.ndarray,
+    scale: float,
+) -> np.ndarray:
+    """Causal MLA of tiles q [B, 64, H, d] at `starts` in one sequence -> [B, 64, H, value].
+
+    key_up is [H, rank, plain], and value_up [H, value, rank]. A tile that starts at -1 gives zeros.
+    """
+    latent, rotary = np.split(
+        read_pages(cache, pages, length).astype(np.float64), [key_up.shape[1]], 1
+    )
+    keys = np.stack([np.concatenate([latent @ head, rotary], 1) for head in key_up], 1)
+    values = np.stack([latent @ head.T for head in value_up], 1)
+    masks = np.arange(length) <= starts[:, None, None] + np.arange(q.shape[1])[:, None]
+    masks[starts < 0] = False
+    tiles = zip(q, masks, strict=True)
+    return np.stack([masked_attention(tile, keys, values, mask, scale) for tile, mask in tiles])

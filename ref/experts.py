@@ -2,20 +2,21 @@
 
 import numpy as np
 
-from ref.layers import Tensors, swiglu
+from ref.layers import Tensors, sigmoid, swiglu
 
 
 def route(
-    preferences: np.ndarray,
-    scores: np.ndarray,
+    logits: np.ndarray,
+    bias: np.ndarray,
     live: np.ndarray,
     topk: int,
     normalize: bool,
     scaling: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """preferences and scores [T, experts], live [T] -> expert ids and weights [T, k]."""
-    chosen = np.argsort(-preferences, kind="stable")[:, :topk]
-    weights = np.take_along_axis(scores.astype(np.float64), chosen, 1)
+    """logits [T, experts], bias [T or 1, experts], live [T] -> expert ids and weights [T, k]."""
+    scores = sigmoid(logits.astype(np.float64))
+    chosen = np.argsort(-(scores + bias), kind="stable")[:, :topk]
+    weights = np.take_along_axis(scores, chosen, 1)
     weights *= scaling / (weights.sum(1, keepdims=True) if normalize else 1)
     return np.where(live[:, None], chosen, -1).astype(np.int32), weights
 

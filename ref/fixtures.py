@@ -15,11 +15,18 @@ from ref import kdtr
 from ref.accept import accept_tree
 from ref.attention import grouped_attention, verify_attention
 from ref.experts import route, routed_experts
+from ref.fixture_values import Bundle, bfloat16_values, paged_cache, portable
+from ref.fused_fixtures import (
+    absorb_bundle,
+    expanded_bundle,
+    latent_bundle,
+    norm_project_bundle,
+    project_bundle,
+    with_shared_expert,
+)
 from ref.top_logits import top_logits
 from ref.tree import Tree, build_tree
 
-Bundle = dict[str, np.ndarray]
-PAGE_SIZE = 64
 VOCABULARY = 1000
 
 
@@ -71,25 +78,6 @@ def accept_bundle(rng: RandomState, hit_rate: float, *tree_shape: int) -> Bundle
     return {**bundle, "target_token_ids": chosen, **accept_tree(tree, chosen)._asdict()}
 
 
-def bfloat16_values(rng: RandomState, *shape: int) -> np.ndarray:
-    """Values in [-2, 2] that float16 and bfloat16 both hold exactly."""
-    return (rng.randint(-64, 65, shape) / 32).astype(np.float16)
-
-
-def paged_cache(rng: RandomState, lengths: list[int], width: int) -> Bundle:
-    """Shuffled pages. Every row that no request uses is NaN, and so is page 0."""
-    counts = [-(-length // PAGE_SIZE) for length in lengths]
-    free = iter(1 + rng.permutation(sum(counts)))
-    cache = np.full((1 + sum(counts), PAGE_SIZE, width), np.nan, np.float16)
-    page_table = np.zeros((len(lengths), max(counts) + 1), np.int32)
-    for request, length in enumerate(lengths):
-        for column, start in enumerate(range(0, length, PAGE_SIZE)):
-            page = page_table[request, column] = next(free)
-            rows = min(PAGE_SIZE, length - start)
-            cache[page, :rows] = bfloat16_values(rng, rows, width)
-    return {"cache": cache, "page_table": page_table, "lengths": np.array(lengths, np.int32)}
-
-
 def verify_bundle(
     rng: RandomState,
     lengths: list[int],
@@ -108,7 +96,7 @@ def verify_bundle(
     }
     scale = 1.5 / np.sqrt(width)
     out = verify_attention(scale=scale, value_dim=value_dim, **inputs)
-    return {**inputs, "scale": np.array(scale), "out": _portable(out)}
+    return {**inputs, "scale": np.array(scale), "out": portable(out)}
 
 
 def grouped_bundle(
@@ -124,7 +112,7 @@ def grouped_bundle(
         "depths": tree["node_depths"],
     }
     out = grouped_attention(window=window, **inputs)
-    return {**inputs, "window": np.array(window or 0, np.int32), "out": _portable(out)}
+    return {**inputs, "window": np.array(window or 0, np.int32), "out": portable(out)}
 
 
 def experts_bundle(
@@ -145,17 +133,22 @@ def experts_bundle(
         "expert_ids": expert_ids.astype(np.int32),
         "routing_weights": (0.25 + rng.random_sample((tokens, per_token))).astype(np.float32),
     }
-    return {**inputs, **stacked, "out": _portable(routed_experts(stacked=stacked, **inputs))}
+    return {**inputs, **stacked, "out": portable(routed_experts(stacked=stacked, **inputs))}
+
+
+def all_experts_bundle(rng: RandomState, shared: int, *sizes: int) -> Bundle:
+    return with_shared_expert(rng, experts_bundle(rng, *sizes), shared)
 
 
 def route_bundle(rng: RandomState, tokens: int, experts: int, topk: int, normalize: bool) -> Bundle:
-    """Token 1 is padding. The preferences have both signs and many ties."""
-    preferences = (rng.randint(-40, 9, (tokens, experts)) / 8).astype(np.float32)
-    scores, live = rng.random_sample((tokens, experts)).astype(np.float32), np.arange(tokens) != 1
-    expert_ids, weights = route(preferences, scores, live, topk, normalize, 2.827)
-    inputs = {"preferences": preferences, "scores": scores, "live": live}
+    """Token 1 is padding. Scores plus biases have both signs, and many exact ties."""
+    logits = (rng.randint(-8, 9, (tokens, experts)) / 4 + 1 / 8).astype(np.float32)
+    bias = (rng.randint(-8, 0, (1, experts)) / 8).astype(np.float32)
+    live = np.arange(tokens) != 1
+    expert_ids, weights = route(logits, bias, live, topk, normalize, 2.827)
+    inputs = {"logits": logits, "bias": bias, "live": live}
     settings = {"normalize": np.array(normalize), "scaling": np.array(2.827)}
-    return {**inputs, **settings, "expert_ids": expert_ids, "weights": _portable(weights)}
+    return {**inputs, **settings, "expert_ids": expert_ids, "weights": portable(weights)}
 
 
 def top_bundle(rng: RandomState, rows: int, columns: int, topk: int, kind: str) -> Bundle:
@@ -166,13 +159,8 @@ def top_bundle(rng: RandomState, rows: int, columns: int, topk: int, kind: str) 
     if kind == "non_finite":
         logits[0, 3:], logits[1], logits[2, ::2], logits[3, -5] = -np.inf, np.nan, np.nan, np.inf
     values, top_columns, log_totals = top_logits(logits, topk)
-    outputs = {"values": values, "columns": top_columns, "log_totals": _portable(log_totals)}
+    outputs = {"values": values, "columns": top_columns, "log_totals": portable(log_totals)}
     return {"logits": logits, **outputs}
-
-
-def _portable(values: np.ndarray) -> np.ndarray:
-    """Rounds to multiples of 2^-20, since the last bits of a float64 sum depend on the CPU."""
-    return (np.round(values * 2**20) / 2**20 + 0.0).astype(np.float32)
 
 
 def _recipe(make: Callable[..., Bundle], *arguments: object) -> Callable[[RandomState], Bundle]:
@@ -225,9 +213,28 @@ RECIPES = {
     "experts_few": _experts(3, 2, 6, 128, 128),
     "experts_tree": _experts(11, 2, 4, 128, 256),
     "experts_crowded": _experts(45, 2, 4, 256, 128),
+    # the shared expert's width, then as above
+    "all_experts_few": _recipe(all_experts_bundle, 128, 7, 3, 5, 128, 256),
+    "all_experts_tree": _recipe(all_experts_bundle, 128, 9, 2, 4, 128, 128),
     # tokens, experts, topk, normalize
     "route_kimi": _recipe(route_bundle, 4, 384, 8, True),
     "route_small": _recipe(route_bundle, 5, 6, 3, False),
+    # tokens, inputs, outputs, ffn, update
+    "norm_one_token": _recipe(norm_project_bundle, 1, 1024, 32, 0, True),
+    "norm_wide_input": _recipe(norm_project_bundle, 5, 384, 48, 0, False),
+    "norm_router": _recipe(norm_project_bundle, 11, 256, 32, 32, True),
+    "norm_gated": _recipe(norm_project_bundle, 33, 128, 0, 32, True),
+    # tokens, inputs, outputs, experts a token
+    "project_plain": _recipe(project_bundle, 8, 512, 64, 0),
+    "project_terms": _recipe(project_bundle, 19, 128, 64, 3),
+    # batch, nodes, heads, rank, interleaved
+    "absorb_tree": _recipe(absorb_bundle, 2, 5, 2, 128, True),
+    "absorb_halves": _recipe(absorb_bundle, 1, 1, 1, 256, False),
+    # lengths, nodes, heads, rank, value_dim
+    "latent_plain": _recipe(latent_bundle, [400], 1, 2, 256, 32),
+    "latent_ragged": _recipe(latent_bundle, [0, 330, 70], 7, 2, 128, 32),
+    # length, starts, heads, rank
+    "expanded_tiles": _recipe(expanded_bundle, 400, [-1, 0, 320, 384], 1, 128),
     # rows, columns, topk
     "top_smooth": _top(2, 20_480, 15, "smooth"),
     "top_ties": _top(3, 1000, 40, "ties"),

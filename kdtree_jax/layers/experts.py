@@ -48,6 +48,8 @@ class Experts(nnx.Module):
         weights: Float32[Array, "T k"],
     ) -> Float32[Array, "T hidden"]:
         """This shard's part of each token's weighted sum. The caller all-reduces it."""
-        matrices = (part.matrices() for part in (self.gate_proj, self.up_proj, self.down_proj))
         backend = self.runtime.kernel_backend
-        return routed_experts(x, expert_ids, weights, *matrices, backend=backend)
+        return routed_experts(x, expert_ids, weights, *self.matrices(), backend=backend)
+
+    def matrices(self) -> tuple[Matrices, Matrices, Matrices]:
+        return self.gate_proj.matrices(), self.up_proj.matrices(), self.down_proj.matrices()

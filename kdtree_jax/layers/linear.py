@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, Float32
 
 from kdtree_jax.layers.parameter import declare
 from kdtree_jax.sharding import Axes
-from pallas_kernels.backends import MULTIPROCESSORS
+from pallas_kernels.backends import current_card
+from pallas_kernels.exact import rms_norm
 
 _FEW_ROWS, _MANY_INPUTS = 64, 4096
 _BLOCK_OUTPUTS, _PART_INPUTS = 64, 128
@@ -52,7 +53,8 @@ def _weight_first(
 def _parts_that_fill_a_gpu(outputs: int, inputs: int) -> int:
     """cuBLAS gives a block 64 outputs and all the inputs, so few outputs leave most of it idle."""
     blocks, parts = -(-outputs // _BLOCK_OUTPUTS), 1
-    while 2 * parts * blocks <= MULTIPROCESSORS and inputs % (2 * parts * _PART_INPUTS) == 0:
+    multiprocessors = current_card().multiprocessors
+    while 2 * parts * blocks <= multiprocessors and inputs % (2 * parts * _PART_INPUTS) == 0:
         parts *= 2
     return parts if inputs >= _MANY_INPUTS else 1
 
@@ -80,9 +82,7 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        wide = x.astype(jnp.float32)
-        normed = wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.eps)
-        return normed.astype(x.dtype) * self.weight[...]
+        return rms_norm(x, self.weight[...], self.eps)
 
 
 class SwiGLU(nnx.Module):

@@ -1,21 +1,26 @@
-"""Multi-head latent attention, in the absorbed form that never expands the cache."""
+"""Multi-head latent attention, whose cache holds only the latent."""
 
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int32
 
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers.cache import AttentionMetadata, Pages
-from kdtree_jax.layers.fused import Fusable
 from kdtree_jax.layers.linear import Linear, RMSNorm, einsum
-from kdtree_jax.layers.parameter import declare, sharding_of
+from kdtree_jax.layers.parameter import sharding_of
+from kdtree_jax.layers.prepare import JoinedLinear, parameter_of
 from kdtree_jax.layers.rope import Rope
 from kdtree_jax.layers.runtime import Runtime
-from pallas_kernels import verify_attention
+from pallas_kernels import expanded, verify_attention
 from pallas_kernels.attention.geometry import Geometry
+from pallas_kernels.backends import may_use_mosaic
+
+# For the keys and for the values. Each has the columns that its product sums over last.
+UpProjections = tuple[Float[Array, "heads kv_rank plain"], Float[Array, "heads value kv_rank"]]
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class MLAConfig:
         return Geometry.latent(self.kv_rank + self.rotary_dim, self.kv_rank, scale)
 
 
-class MLA(Fusable):
+class MLA(nnx.Module):
     """Devices split the heads. The latent is common to all heads, so each keeps all of it."""
 
     def __init__(self, hidden: int, config: MLAConfig, runtime: Runtime) -> None:
@@ -70,7 +75,6 @@ class MLA(Fusable):
         kv_width = config.heads * (config.plain_dim + config.value_dim)
         self.kv_b_proj = Linear(config.kv_rank, kv_width, dtype, by_heads)
         self.o_proj = Linear(config.heads * config.value_dim, hidden, dtype, (None, "heads"))
-        self.sharing_input = "q_a_proj" if config.q_rank else "q_proj", "kv_a_proj_with_mqa"
 
     def __call__(
         self, x: Float[Array, "B Q hidden"], pages: Pages, metadata: AttentionMetadata
@@ -81,20 +85,44 @@ class MLA(Fusable):
         kv = jnp.concatenate([latent, key], -1)
         pages = metadata.write_ahead(pages, kv)
         key_up, value_up = self.up_projections()
-        absorbed = einsum("bqhd,hdc->hbqc", q[..., : key_up.shape[1]], key_up)
+        prompt = self._prompt_to_expand(metadata, len(key_up))
+        lengths = (
+            metadata.lengths
+            if prompt is None
+            else jnp.where(prompt.starts < 0, metadata.lengths, 0)
+        )
+        absorbed = einsum("bqhd,hcd->hbqc", q[..., : config.plain_dim], key_up)
         mixed = verify_attention(
             jnp.concatenate([jnp.moveaxis(absorbed, 0, 2), q_rotary], -1),
             kv,
             pages,
             metadata.page_table,
-            metadata.lengths,
+            lengths,
             metadata.visibility,
             scale=config.geometry.scale,
             value_dim=config.kv_rank,
             backend=self.runtime.kernel_backend,
         )
         values = einsum("bqhc,hdc->bqhd", mixed, value_up)
+        if prompt is not None:  # its tiles saw no context above
+            q = jnp.concatenate([q[..., : config.plain_dim], q_rotary], -1)
+            ours = expanded.expanded_attention(
+                q, pages, *prompt, key_up, value_up, scale=config.geometry.scale
+            )
+            values = jnp.where(prompt.starts[:, None, None, None] < 0, values, ours)
         return self.o_proj(values.reshape(*x.shape[:2], -1)), kv, pages
+
+    def _prompt_to_expand(self, metadata: AttentionMetadata, heads: int) -> expanded.Prompt | None:
+        """In a large pass of packed prefill, one prompt may attend to expanded keys and values."""
+        config, tiles = self.config, len(metadata.lengths)
+        if metadata.write_counts is None or tiles < expanded.LEAST_TILES:
+            return None
+        sizes = config.kv_rank, config.plain_dim, config.rotary_dim, config.value_dim
+        unsupported = expanded.why_unsupported(self.runtime.dtype, tiles, sizes)
+        if not may_use_mosaic(self.runtime.kernel_backend, unsupported):
+            return None
+        context = metadata.page_table, metadata.lengths, metadata.write_counts
+        return expanded.longest_prompt(*context, heads * (config.plain_dim + config.value_dim))
 
     def queries_and_latents(
         self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"]
@@ -106,7 +134,7 @@ class MLA(Fusable):
     ]:
         """The queries before RoPE, their last part after it, the latent and the rotary key."""
         config = self.config
-        q, latent_and_key = self.project(x)
+        q, latent_and_key = self.compressed(x)
         if config.q_rank is not None:
             q = self.q_b_proj(self.q_a_layernorm(q))
         q = q.reshape(*x.shape[:2], -1, config.plain_dim + config.rotary_dim)
@@ -115,37 +143,49 @@ class MLA(Fusable):
         key = config.rope.rotate(key[:, :, None], positions)[:, :, 0]
         return q, rotary, self.kv_a_layernorm(latent), key
 
-    def up_projections(
-        self,
-    ) -> tuple[Float[Array, "heads _ kv_rank"], Float[Array, "heads value kv_rank"]]:
-        if hasattr(self, "kv_b_proj"):
-            return _split_up(self.kv_b_proj.weight[...], self.config)
-        return self.key_up[...], self.value_up[...]
+    def compressed(self, x: Float[Array, "B Q hidden"]) -> list[Float[Array, "B Q _"]]:
+        """The queries, or their low-rank form, and the latent with the rotary key."""
+        return [projection(x) for projection in self.input_projections()]
 
-    def rearrange(self, mesh: Mesh) -> None:
-        """Splits `kv_b_proj`, which XLA would otherwise copy apart in every pass.
+    def input_projections(self) -> list[Linear]:
+        queries = self.q_proj if self.config.q_rank is None else self.q_a_proj
+        return [queries, self.kv_a_proj_with_mqa]
 
-        The keys' half gets rows of zeros for the queries' rotary part, which saves a copy too.
-        """
-        super().rearrange(mesh)
-        joint = self.kv_b_proj.weight
-        split = jax.jit(_split_and_pad, static_argnums=1, out_shardings=sharding_of(joint, mesh))
+    def up_projections(self) -> UpProjections:
+        return _split_up(self.kv_b_proj.weight[...], self.config)
+
+    def prepared(self, mesh: Mesh) -> "PreparedMLA":
+        return PreparedMLA(self, mesh)
+
+
+class PreparedMLA(MLA):
+    """Joins the projections of the input, and splits `kv_b_proj`, which XLA would otherwise copy
+    apart in every pass."""
+
+    def __init__(self, source: MLA, mesh: Mesh) -> None:
+        self.config = source.config
+        self.runtime = source.runtime
+        self.compress = JoinedLinear(source.input_projections(), mesh)
+        if self.config.q_rank is not None:
+            self.q_a_layernorm = source.q_a_layernorm
+            self.q_b_proj = source.q_b_proj
+        self.kv_a_layernorm = source.kv_a_layernorm
+        self.o_proj = source.o_proj
+        joint = source.kv_b_proj.weight
+        split = jax.jit(_split_up, static_argnums=1, out_shardings=sharding_of(joint, mesh))
         self.key_up, self.value_up = (
-            declare(part.shape, part.dtype, ("heads", None, None)).replace(part)
-            for part in split(joint[...], self.config)
+            parameter_of(part, ("heads", None, None)) for part in split(joint[...], self.config)
         )
-        del self.kv_b_proj
+
+    def compressed(self, x: Float[Array, "B Q hidden"]) -> list[Float[Array, "B Q _"]]:
+        return self.compress(x)
+
+    def up_projections(self) -> UpProjections:
+        return self.key_up[...], self.value_up[...]
 
 
 def _split_up(
     joint: Float[Array, "heads*(plain+value) kv_rank"], config: MLAConfig
-) -> tuple[Float[Array, "heads plain kv_rank"], Float[Array, "heads value kv_rank"]]:
+) -> UpProjections:
     by_head = joint.reshape(-1, config.plain_dim + config.value_dim, config.kv_rank)
-    return by_head[:, : config.plain_dim], by_head[:, config.plain_dim :]
-
-
-def _split_and_pad(
-    joint: Float[Array, "heads*(plain+value) kv_rank"], config: MLAConfig
-) -> tuple[Float[Array, "heads plain+rotary kv_rank"], Float[Array, "heads value kv_rank"]]:
-    key_up, value_up = _split_up(joint, config)
-    return jnp.pad(key_up, ((0, 0), (0, config.rotary_dim), (0, 0))), value_up
+    return by_head[:, : config.plain_dim].swapaxes(1, 2), by_head[:, config.plain_dim :]

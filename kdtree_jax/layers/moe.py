@@ -12,9 +12,9 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers import int4
 from kdtree_jax.layers.experts import Experts
-from kdtree_jax.layers.fused import FeedForward
+from kdtree_jax.layers.feed_forward import FeedForward
 from kdtree_jax.layers.linear import matmul
-from kdtree_jax.layers.parameter import declare
+from kdtree_jax.layers.parameter import declare, with_values
 from kdtree_jax.layers.runtime import Runtime
 from pallas_kernels.route import route
 
@@ -71,19 +71,23 @@ class Router(nnx.Module):
     def __call__(
         self, x: Float[Array, "T hidden"], live: Bool[Array, "T"]
     ) -> tuple[Int32[Array, "T k"], Float32[Array, "T k"]]:
+        weight = self.weight[...]
+        return self.choose(matmul(x.astype(weight.dtype), weight, jnp.float32), live)
+
+    def choose(
+        self, logits: Float32[Array, "T experts"], live: Bool[Array, "T"]
+    ) -> tuple[Int32[Array, "T k"], Float32[Array, "T k"]]:
         """The chosen experts and their weights. The bias steers the choice alone."""
         config = self.config
-        weight = self.weight[...]
-        scores = jax.nn.sigmoid(matmul(x.astype(weight.dtype), weight, jnp.float32))
-        biased = scores + self.e_score_correction_bias[...]
+        bias = self.e_score_correction_bias[...][None]
         if config.groups > 1:
-            groups = biased.reshape(len(x), config.groups, -1)
+            groups = (jax.nn.sigmoid(logits) + bias).reshape(len(logits), config.groups, -1)
             best = lax.top_k(lax.top_k(groups, 2)[0].sum(-1), config.groups_per_token)[1]
             allowed = (best[..., None] == jnp.arange(config.groups)).any(1)
-            biased = jnp.where(allowed[..., None], groups, -jnp.inf).reshape(scores.shape)
+            bias = jnp.where(jnp.repeat(allowed, groups.shape[-1], 1), bias, -jnp.inf)
         return route(
-            biased,
-            scores,
+            logits,
+            bias,
             live,
             topk=config.experts_per_token,
             normalize=config.normalize,
@@ -91,13 +95,15 @@ class Router(nnx.Module):
             backend=self.runtime.kernel_backend,
         )
 
-    def rearrange(self, mesh: Mesh) -> None:
+    def prepared(self, mesh: Mesh) -> "Router":
         """Narrows a weight that bfloat16 holds exactly, as Moonshot's is, for the tensor cores.
 
         Nothing is rounded: float32 holds a product of two bfloat16 values.
         """
-        if self.runtime.dtype == "bfloat16" and _fits_bfloat16(self.weight[...]):
-            self.weight.set_value(self.weight[...].astype(jnp.bfloat16))
+        weight, bias = self.weight[...], self.e_score_correction_bias[...]
+        if self.runtime.dtype == "bfloat16" and _fits_bfloat16(weight):
+            weight = weight.astype(jnp.bfloat16)
+        return with_values(self, {"weight": weight, "e_score_correction_bias": bias})
 
 
 @jax.jit

@@ -1,7 +1,7 @@
 """Everything that can be known and checked about a model before any weight is read."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 from jax.sharding import Mesh
@@ -15,7 +15,7 @@ from kdtree_jax.drafters.ngram import NGRAM, NgramConfig
 from kdtree_jax.drafters.protocol import Drafter, DrafterConfig
 from kdtree_jax.errors import UserError, require_choice, require_positive
 from kdtree_jax.fields import Fields
-from kdtree_jax.layers.fused import rearrange_weights
+from kdtree_jax.layers.prepare import prepare_weights
 from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.loading.dummy import with_random_weights
 from kdtree_jax.loading.locate import DEMO, ModelName, Source, locate
@@ -24,10 +24,12 @@ from kdtree_jax.sharding import choose_shards, make_mesh
 from kdtree_jax.targets import read_target_config
 from kdtree_jax.targets.protocol import Target, TargetConfig
 from kdtree_jax.text import Tokenizer, read_tokenizer
-from pallas_kernels.backends import BACKENDS, Backend
+from pallas_kernels import backends
+from pallas_kernels.backends import BACKENDS, Backend, Fallback
 
 DTYPES = ("auto", "bfloat16", "float32")
 LOAD_FORMATS = ("auto", "dummy")
+_HEAVY_OPS = ("verify_attention", "grouped_attention", "routed_experts")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +116,15 @@ class Blueprint:
     def kernel_backends(self) -> dict[str, str]:
         return kernel_backends(self.target, self.drafter)
 
+    def warn_of_slow_ops(self) -> None:
+        """On a GPU, attention and the experts take several times longer in XLA."""
+        for op, backend in self.kernel_backends().items():
+            if op in _HEAVY_OPS and isinstance(backend, Fallback) and backends.gpu_generation():
+                problem = f"{op} runs in XLA, which is several times slower than its GPU kernel"
+                warnings.warn(f"{problem}: {backend.reason}", stacklevel=1)
+
     def load(self) -> Weights:
+        self.warn_of_slow_ops()
         mesh = make_mesh(self.target.runtime.shards)
         target, drafter = self.target, self.drafter
         if self.dummy:
@@ -132,7 +142,7 @@ class Blueprint:
         """Of models that hold their arrays as a checkpoint does."""
         weights = Weights(target, drafter, mesh, self.stop_token_ids)
         if weights.on_gpu:  # a CPU has no launches to save, and its heap would keep the holes
-            rearrange_weights(target, mesh)
+            weights = replace(weights, target=prepare_weights(target, mesh, donate=True))
         return weights
 
 

@@ -9,10 +9,10 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from kdtree_jax.fields import Fields
-from kdtree_jax.layers import int4
+from kdtree_jax.layers import fused, int4
 from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout, Pages
 from kdtree_jax.layers.embed_head import Embedding, Head
-from kdtree_jax.layers.fused import FeedForward
+from kdtree_jax.layers.feed_forward import FeedForward
 from kdtree_jax.layers.linear import RMSNorm
 from kdtree_jax.layers.mla import MLA, MLAConfig
 from kdtree_jax.layers.moe import MoE, MoEConfig
@@ -129,16 +129,20 @@ class Kimi(nnx.Module):
         metadata: AttentionMetadata,
         tap_ids: Sequence[int] = (),
     ) -> TargetPass:
-        x = self.embed(token_ids)
+        stream = fused.Stream(self.embed(token_ids))
         live = token_ids >= 0
         outputs, kv, written = [], [], []
         for layer, pages in zip(self.layers, cache, strict=True):
-            x, layer_kv, pages = layer(x, live, pages, metadata)
-            outputs.append(x)
+            if fused.fits(layer, token_ids.size):
+                stream, layer_kv, pages = fused.run(layer, stream, live, pages, metadata)
+            else:
+                x, layer_kv, pages = layer(stream.total(), live, pages, metadata)
+                stream = fused.Stream(x)
+            outputs.append(stream)
             kv.append(layer_kv)
             written.append(pages)
-        taps = tuple(outputs[index] for index in tap_ids)
-        return TargetPass(self.norm(x), taps, tuple(kv), tuple(written))
+        taps = tuple(outputs[index].total() for index in tap_ids)
+        return TargetPass(self.norm(stream.total()), taps, tuple(kv), tuple(written))
 
     def embed(self, token_ids: Int32[Array, "*shape"]) -> Float[Array, "*shape hidden"]:
         return self.embed_tokens(token_ids)

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Float32, Int32
 
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout, Pages
 from kdtree_jax.layers.embed_head import Embedding, Head
-from kdtree_jax.layers.fused import FeedForward, Fusable
+from kdtree_jax.layers.feed_forward import FeedForward
 from kdtree_jax.layers.gqa import GQA, GQAConfig
 from kdtree_jax.layers.linear import RMSNorm
+from kdtree_jax.layers.prepare import JoinedLinear
 from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.targets.protocol import TargetPass
 from pallas_kernels.attention import grouped_attention
@@ -87,9 +89,7 @@ def _refuse_unimplemented(config: Fields) -> None:
         raise config.error("layer_types", problem)
 
 
-class Attention(GQA, Fusable):
-    sharing_input = ("q_proj", "k_proj", "v_proj")
-
+class Attention(GQA):
     def __call__(
         self, x: Float[Array, "B Q hidden"], pages: Pages, metadata: AttentionMetadata
     ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"], Pages]:
@@ -101,6 +101,27 @@ class Attention(GQA, Fusable):
         context = pages, metadata.page_table, metadata.lengths, metadata.visibility, metadata.depths
         mixed = grouped_attention(q, kv, *context, backend=self.runtime.kernel_backend)
         return self.output(mixed), kv, pages
+
+    def project(self, x: Float[Array, "B Q hidden"]) -> list[Float[Array, "B Q _"]]:
+        return [self.q_proj(x), self.k_proj(x), self.v_proj(x)]
+
+    def prepared(self, mesh: Mesh) -> "PreparedAttention":
+        return PreparedAttention(self, mesh)
+
+
+class PreparedAttention(Attention):
+    def __init__(self, source: Attention, mesh: Mesh) -> None:
+        self.config = source.config
+        self.runtime = source.runtime
+        self.splits_kv = source.splits_kv
+        self.qkv = JoinedLinear([source.q_proj, source.k_proj, source.v_proj], mesh)
+        self.o_proj = source.o_proj
+        if self.config.qk_norm:
+            self.q_norm = source.q_norm
+            self.k_norm = source.k_norm
+
+    def project(self, x: Float[Array, "B Q hidden"]) -> list[Float[Array, "B Q _"]]:
+        return self.qkv(x)
 
 
 class LlamaLayer(nnx.Module):

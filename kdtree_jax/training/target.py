@@ -99,7 +99,9 @@ def _expanded_attention(mla: MLA, x: Float[Array, "B T hidden"]) -> Float[Array,
     config, positions = mla.config, jnp.arange(x.shape[1], dtype=jnp.int32)[None]
     q, q_rotary, latent, rotary = mla.queries_and_latents(x, positions)
     q = jnp.concatenate([q[..., : config.plain_dim], q_rotary], -1)
-    plain, values = (einsum("btc,hdc->bthd", latent, up) for up in mla.up_projections())
+    key_up, value_up = mla.up_projections()
+    plain = einsum("btc,hcd->bthd", latent, key_up)
+    values = einsum("btc,hdc->bthd", latent, value_up)
     keys = jnp.concatenate([plain, jnp.repeat(rotary[:, :, None], config.heads, 2)], -1)
     width = max(q.shape[-1], config.value_dim)
     # The fused attention wants one width for all three.

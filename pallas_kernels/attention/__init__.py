@@ -13,11 +13,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.attention import mosaic, xla
 from pallas_kernels.attention.geometry import PAGE_SIZE, Geometry
-from pallas_kernels.backends import Backend, ChosenBackend, choose_backend, has_wgmma
-from pallas_kernels.checks import Arguments
+from pallas_kernels.backends import Backend, ChosenBackend, choose_backend, current_card
+from pallas_kernels.checks import FLOATS, Arguments
 from pallas_kernels.varying import varying_like
-
-_DTYPES = (jnp.bfloat16, jnp.float32)
 
 
 def attention_backend(
@@ -53,9 +51,9 @@ def verify_attention(
         backend: "mosaic" (bfloat16 only), "xla", or "auto" for Mosaic wherever it can run.
     """
     check = Arguments("verify_attention")
-    q = check.array("q", q, "B Q H W", *_DTYPES)
+    q = check.array("q", q, "B Q H W", *FLOATS)
     tree_kv = check.array("tree_kv", tree_kv, "B Q W", q.dtype)
-    context = _check_context(check, q.dtype, cache, page_table, lengths, visibility)
+    context = check_context(check, q.dtype, cache, page_table, lengths, visibility)
     value_dim = check.static_int("value_dim", value_dim, 1, q.shape[-1])
     if not isinstance(scale, Real) or not math.isfinite(scale):
         raise TypeError(f"verify_attention: scale must be a static finite number, got {scale!r}")
@@ -82,9 +80,9 @@ def grouped_attention(
     `lengths + depths[i]`, and sees only keys that are fewer than `window` positions away.
     """
     check = Arguments("grouped_attention")
-    q = check.array("q", q, "B Q H head_dim", *_DTYPES)
+    q = check.array("q", q, "B Q H head_dim", *FLOATS)
     new_kv = check.array("new_kv", new_kv, "B Q W", q.dtype)
-    *context, visibility = _check_context(check, q.dtype, cache, page_table, lengths, visibility)
+    *context, visibility = check_context(check, q.dtype, cache, page_table, lengths, visibility)
     depths = check.integers("depths", depths, "B Q")
     heads, head_dim = q.shape[2:]
     kv_heads, rest = divmod(new_kv.shape[-1], 2 * head_dim)
@@ -100,9 +98,9 @@ def grouped_attention(
     return _attend("grouped_attention", backend, geometry, q, new_kv, *context, visibility, depths)
 
 
-def _check_context(
+def check_context(
     check: Arguments, dtype: DTypeLike, cache: Any, page_table: Any, lengths: Any, visibility: Any
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[Array, ...]:
     cache = check.array("cache", cache, f"pages {PAGE_SIZE} W", dtype)
     page_table = check.integers("page_table", page_table, "B P")
     lengths = check.integers("lengths", lengths, "B")
@@ -112,6 +110,6 @@ def _check_context(
 def _attend(op: str, backend: Backend, geometry: Geometry, q: Array, *inputs: Array) -> Array:
     attend: Callable[..., Array] = xla.attend
     if attention_backend(op, backend, q.dtype, geometry) == "mosaic":
-        attend = partial(mosaic.attend, wgmma=has_wgmma())
+        attend = partial(mosaic.attend, card=current_card())
     with jax.enable_x64(False):
         return varying_like(attend(q, *inputs, geometry=geometry), q, *inputs)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 PAGE_SIZE = 64
+# The kernel copies rows in bands. Only within one are some columns of a tile contiguous.
+BAND = 8
 # Stands in for -inf as a running maximum, so that a row with no visible key stays finite.
 NO_SCORE = -1e30
 

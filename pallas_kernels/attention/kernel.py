@@ -18,32 +18,37 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32
 
-from pallas_kernels.attention.geometry import NO_SCORE, PAGE_SIZE, Geometry
-from pallas_kernels.attention.products import MATRIX, ROWS, Products, Sums, zeros
+from pallas_kernels.attention.geometry import BAND, NO_SCORE, PAGE_SIZE, Geometry
+from pallas_kernels.attention.plan import Task, read_task
+from pallas_kernels.attention.products import (
+    COLUMNS,
+    MATRIX,
+    PER_ROW,
+    ROWS,
+    PerRow,
+    Products,
+    Sums,
+    across,
+    per_row,
+    swizzled,
+    zeros,
+)
 
-COLUMNS = 64  # of one swizzled tile in shared memory
 MAX_SPAN, MAX_VALUE_DIM = 576, 512  # these fill both warpgroups' registers
 _MIXER_COLUMNS, _PRODUCT_COLUMNS = 448, 256
 _MAX_STAGES = 3
-# Some columns of a stage are contiguous, as a copy needs, only within a band of eight rows.
-BAND = 8
-_BANDS = [slice(row, row + BAND) for row in range(0, ROWS, BAND)]
-
-_PER_ROW = MATRIX.reduce(1)
-PerRow = Float32[Array, "64"]
 
 
 class _Refs(NamedTuple):
-    q: Any  # [B, kv_heads, rows, key_dim]
+    q: Any  # [B, kv_heads, rows, key_dim], in whole bands, or whole tiles on `mma`
     new_rows: Any  # [B, Q, W], in whole tiles or in whole bands of a single one
     cache: Any  # [pages, 64, W]
     page_table: Any  # [B, P]
-    lengths: Any  # [B]
+    tasks: Any  # [blocks, 8]
     visibility: Any  # [B, rows, Q]
-    reach: Any  # [B, row tiles]: how many tiles of new rows each sees, if there are several
     depths: Any  # [B, rows], under a window
-    out: Any  # [splits, B, kv_heads, rows, value_dim]
-    log2_sums: Any  # [splits, B, kv_heads, rows]
+    out: Any  # [blocks, 64, value_dim]
+    log2_sums: Any  # [blocks, 64]
     tiles: Any  # [stages, keys, span], in shared memory like the rest
     weights: Any  # [64, keys]
     factors: Any  # [64], to multiply the sums by
@@ -60,12 +65,7 @@ class _Softmax(NamedTuple):
     sums: Sums
 
 
-def scratch_types(geometry: Geometry, products: Products) -> list[Any]:
-    def swizzled(*shape: int) -> Any:
-        columns = min(shape[-1], COLUMNS)
-        transforms = plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(2 * columns)  # type: ignore[abstract]
-        return plgpu.SMEM(shape, jnp.bfloat16, transforms=transforms)
-
+def scratch_types(geometry: Geometry, products: Products, rows: int) -> list[Any]:
     keys = products.keys
     room = products.shared_bytes - 2 * ROWS * keys - 1024
     stages = min(room // (2 * keys * geometry.span), _MAX_STAGES)
@@ -74,43 +74,43 @@ def scratch_types(geometry: Geometry, products: Products) -> list[Any]:
         swizzled(ROWS, keys),
         plgpu.SMEM((ROWS,), jnp.float32),
         plgpu.Barrier(num_barriers=stages),
-        plgpu.Barrier(num_arrivals=len(_BANDS)),
+        plgpu.Barrier(num_arrivals=len(_bands(rows))),
         *(plgpu.Barrier() for _ in range(3)),
     ]
 
 
-def attention_kernel(geometry: Geometry, products: Products, *refs: Any) -> None:
-    block = _Block(geometry, products, _Refs(*refs))
-    lax.cond(lax.axis_index("warpgroup") == 0, block.score, block.mix)
+def attention_kernel(geometry: Geometry, products: Products, *arguments: Any) -> None:
+    refs = _Refs(*arguments)
+    task = read_task(refs.tasks, lax.axis_index("block"))
+
+    @pl.when(task.tiles > 0)
+    def _work() -> None:
+        block = _Block(geometry, products, refs, task)
+        lax.cond(lax.axis_index("warpgroup") == 0, block.score, block.mix)
 
 
 class _Block:
     """One block's share of the work. Step i handles key tile `first_tile + i`."""
 
-    def __init__(self, geometry: Geometry, products: Products, refs: _Refs) -> None:
+    def __init__(self, geometry: Geometry, products: Products, refs: _Refs, task: Task) -> None:
         self.geometry, self.products, self.refs = geometry, products, refs
         self.stages, self.keys, _ = refs.tiles.shape
         # Then queries and results pass through it, which is faster than each thread's own access.
         self.stage_holds_rows = self.keys == ROWS
-        self.request, self.kv_head = lax.axis_index("request"), lax.axis_index("kv_head")
-        self.split = lax.axis_index("split")
-        # Later rows tend to see more, and the longest blocks should start first.
-        row_tile = refs.q.shape[2] // ROWS - 1 - lax.axis_index("row_tile")
-        self.rows = pl.ds(row_tile * ROWS, ROWS)
+        self.bands = _bands(refs.q.shape[2])
         self.new_keys = min(refs.new_rows.shape[1], self.keys)  # in each tile of new rows
 
-        capacity = refs.page_table.shape[1] * PAGE_SIZE
-        self.length = jnp.clip(refs.lengths[self.request], 0, capacity)
+        row_tiles = pl.cdiv(refs.q.shape[2], ROWS)
+        self.request = lax.div(task.unit, geometry.kv_heads * row_tiles)
+        self.kv_head = lax.rem(lax.div(task.unit, row_tiles), geometry.kv_heads)
+        self.first_row = lax.rem(task.unit, row_tiles) * ROWS
+        self.rows = pl.ds(self.first_row, ROWS)
+        self.split = task.split
+        self.first_tile = task.first_tile
+        self.first_page = task.first_page
+        self.steps = task.tiles
+        self.length = task.length
         self.cached_tiles = lax.div(self.length + (self.keys - 1), self.keys)
-        begin: Array | int = 0
-        if geometry.window is not None:
-            begin = lax.div(jnp.maximum(self.length - geometry.window + 1, 0), self.keys)
-        several = refs.new_rows.shape[1] > self.keys
-        end = self.cached_tiles + (refs.reach[self.request, row_tile] if several else 1)
-        splits = refs.out.shape[0]
-        tiles_a_split = lax.div(end - begin + (splits - 1), splits)
-        self.first_tile = begin + self.split * tiles_a_split
-        self.steps = jnp.clip(end - self.first_tile, 0, tiles_a_split)
 
         boundary = min(geometry.value_dim, _MIXER_COLUMNS)
         self.mixers_columns = _cut(0, boundary)
@@ -126,12 +126,13 @@ class _Block:
             scores = self.products.score(q, keys, lambda: plgpu.barrier_arrive(refs.scored))
             carry = self._publish_weights(scores, mask(self.first_tile + step), carry)
             if columns:
+                self._clear_unused_rows(columns, step)
                 sums = self._add(columns, step, self._scaled(carry.sums))
                 carry = carry._replace(sums=sums)
             return carry
 
         cached_steps = jnp.clip(self.cached_tiles - self.first_tile, 0, self.steps)
-        carry = _Softmax(_per_row(NO_SCORE), _per_row(0.0), [zeros(len(c)) for c in columns])
+        carry = _Softmax(per_row(NO_SCORE), per_row(0.0), [zeros(len(c)) for c in columns])
         carry = lax.fori_loop(0, cached_steps, partial(weigh, self._cached_mask), carry)
         carry = lax.fori_loop(cached_steps, self.steps, partial(weigh, self._new_rows_mask), carry)
         plgpu.barrier_arrive(refs.scored)
@@ -139,7 +140,7 @@ class _Block:
         # The largest weight is 1, so this changes only the rows that saw nothing.
         row_sum = jnp.maximum(carry.row_sum, 0.5)
         log2_sums = carry.row_max + jnp.log2(row_sum)
-        refs.log2_sums[self.split, self.request, self.kv_head, self.rows] = log2_sums
+        refs.log2_sums[self.split] = log2_sums
         plgpu.barrier_wait(refs.mixed)
         refs.factors[...] = 1 / row_sum
         plgpu.barrier_arrive(refs.published)
@@ -153,8 +154,9 @@ class _Block:
             self._fetch(step + self.stages)
 
         def mix(step: Array, sums: Sums) -> Sums:
-            plgpu.barrier_wait(refs.published)
             plgpu.barrier_wait(refs.tile_ready.at[lax.rem(step, self.stages)])
+            self._clear_unused_rows(columns, step)
+            plgpu.barrier_wait(refs.published)
             sums = self._scaled(sums)
             # Waiting for the next tile's scores keeps the tensor cores busy during its softmax.
             # By then the scorer has also finished with this tile.
@@ -162,7 +164,8 @@ class _Block:
             refill_after(step)
             return sums
 
-        for step in range(self.stages - 1):
+        self._fetch(jnp.int32(0), self.first_page)
+        for step in range(1, self.stages - 1):
             self._fetch(jnp.int32(step))
         plgpu.barrier_wait(refs.scored)  # the queries have left the last stage
         refill_after(jnp.int32(-1))
@@ -172,12 +175,14 @@ class _Block:
 
     def _load_queries(self) -> Array:
         refs = self.refs
-        q = refs.q.at[self.request, self.kv_head, self.rows]
+        q = refs.q.at[self.request, self.kv_head]
         if not self.stage_holds_rows:
-            return plgpu.load(q, layout=self.products.left, optimized=False)
+            return plgpu.load(q.at[self.rows], layout=self.products.left, optimized=False)
         staged = refs.tiles.at[self.stages - 1, :, pl.ds(0, self.geometry.key_dim)]
-        for band in _BANDS:
-            plgpu.copy_gmem_to_smem(q.at[band], staged.at[band], refs.q_ready)
+        # Rows do not affect each other, so those past the last query may hold anything.
+        for band in self.bands:
+            start = jnp.minimum(self.first_row + band.start, q.shape[0] - BAND)
+            plgpu.copy_gmem_to_smem(q.at[pl.ds(start, BAND)], staged.at[band], refs.q_ready)
         plgpu.barrier_wait(refs.q_ready)
         return plgpu.load(staged, layout=self.products.left)
 
@@ -187,7 +192,7 @@ class _Block:
         scores = jnp.where(mask, scores * (self.geometry.scale * math.log2(math.e)), -jnp.inf)
         row_max = jnp.maximum(before.row_max, scores.max(1))
         decay = jnp.exp2(before.row_max - row_max)
-        weights = jnp.exp2(scores - _across(row_max, self.keys))
+        weights = jnp.exp2(scores - across(row_max, self.keys))
         row_sum = before.row_sum * decay + weights.sum(1)
         plgpu.barrier_wait(self.refs.mixed)
         self.refs.weights[...], self.refs.factors[...] = weights.astype(jnp.bfloat16), decay
@@ -199,31 +204,27 @@ class _Block:
         self, columns: list[range], step: Array, sums: Sums, wait: Callable[[], None] = lambda: None
     ) -> Sums:
         refs, slot, start = self.refs, lax.rem(step, self.stages), self.geometry.value_start
-        live = self.length - (self.first_tile + step) * self.keys
-        live = jnp.where(live > 0, live, self.new_keys)
-        first, stop = start + columns[0].start, start + columns[-1].stop
-        pl.when(live < self.keys)(lambda: self._clear(slot, first, stop, live))
         values = [refs.tiles.at[slot, :, pl.ds(start + c.start, len(c))] for c in columns]
         wait()
         return self.products.add(sums, refs.weights, values)
 
     def _scaled(self, sums: Sums) -> Sums:
-        factors = plgpu.load(self.refs.factors, layout=_PER_ROW)
-        return [total * _across(factors, total.shape[1]) for total in sums]
+        factors = plgpu.load(self.refs.factors, layout=PER_ROW)
+        return [total * across(factors, total.shape[1]) for total in sums]
 
     def _store(self, columns: list[range], sums: Sums) -> None:
-        out = self.refs.out.at[self.split, self.request, self.kv_head, self.rows]
+        out = self.refs.out.at[self.split]
         first_stop = self.refs.tiles.at[0] if self.stage_holds_rows else out
         for part, total in zip(columns, self._scaled(sums), strict=True):
             first_stop[:, pl.ds(part.start, len(part))] = total.astype(jnp.bfloat16)
         if columns and self.stage_holds_rows:
             ours = pl.ds(columns[0].start, columns[-1].stop - columns[0].start)
             plgpu.commit_smem()
-            for band in _BANDS:
+            for band in self.bands:
                 plgpu.copy_smem_to_gmem(first_stop.at[band, ours], out.at[band, ours])
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    def _fetch(self, step: Array) -> None:
+    def _fetch(self, step: Array, known_page: Array | None = None) -> None:
         refs, keys = self.refs, self.keys
         slot, tile = lax.rem(step, self.stages), self.first_tile + step
         span = pl.ds(self.kv_head * self.geometry.span, self.geometry.span)
@@ -234,7 +235,8 @@ class _Block:
 
         @pl.when((step < self.steps) & (tile < self.cached_tiles))
         def _cached() -> None:
-            page = refs.page_table[self.request, lax.div(tile, PAGE_SIZE // keys)]
+            column = lax.div(tile, PAGE_SIZE // keys)
+            page = refs.page_table[self.request, column] if known_page is None else known_page
             copy(refs.cache.at[page, pl.ds(lax.rem(tile, PAGE_SIZE // keys) * keys, keys), span])
 
         @pl.when((step < self.steps) & (tile >= self.cached_tiles))
@@ -248,7 +250,7 @@ class _Block:
         if self.geometry.window is None:
             return columns < live
         depths = self.refs.depths.at[self.request, self.rows]
-        depths = _across(plgpu.load(depths, layout=_PER_ROW, optimized=False), self.keys)
+        depths = across(plgpu.load(depths, layout=PER_ROW, optimized=False), self.keys)
         return (columns < live) & (depths + live - columns < self.geometry.window)
 
     def _new_rows_mask(self, tile: Array) -> Bool[Array, "64 keys"]:
@@ -256,8 +258,20 @@ class _Block:
         visibility = self.refs.visibility.at[self.request, self.rows, columns]
         return plgpu.load(visibility, layout=MATRIX, optimized=False) != 0
 
+    def _clear_unused_rows(self, columns: list[range], step: Array) -> None:
+        """A zero weight does not silence NaN, so the last tile's unused rows become zeros.
+
+        The scorer may be reading them as keys meanwhile, but it masks those scores.
+        """
+        live = self.length - (self.first_tile + step) * self.keys
+        live = jnp.where(live > 0, live, self.new_keys)
+        start = self.geometry.value_start + columns[0].start
+        stop = self.geometry.value_start + columns[-1].stop
+        pl.when(live < self.keys)(
+            lambda: self._clear(lax.rem(step, self.stages), start, stop, live)
+        )
+
     def _clear(self, slot: Array, start: int, stop: int, live: Array) -> None:
-        """A zero weight does not silence NaN, so the last tile's unused rows become zeros."""
         layout = plgpu.Layout.MMA_ACC(jnp.bfloat16, m_warps=self.keys // 16)
         rows = plgpu.broadcasted_iota(jnp.int32, (self.keys, COLUMNS), 0, layout=layout)
 
@@ -269,12 +283,8 @@ class _Block:
         plgpu.commit_smem()
 
 
-def _per_row(value: float) -> PerRow:
-    return plgpu.layout_cast(jnp.full((ROWS,), value, jnp.float32), _PER_ROW)
-
-
-def _across(per_row: Array, columns: int) -> Array:
-    return lax.broadcast_in_dim(per_row, (ROWS, columns), [0])
+def _bands(rows: int) -> list[slice]:
+    return [slice(row, row + BAND) for row in range(0, min(rows, ROWS), BAND)]
 
 
 def _cut(start: int, stop: int) -> list[range]:

@@ -1,48 +1,152 @@
-"""Merges the attention kernel's splits of the context, in one launch where XLA would take two."""
+"""Merges the attention kernel's splits of the context, however many each unit has.
+
+Each split brings eight blocks, which share their unit's outputs out. So a unit with many splits
+gets many blocks, and they all read about as much. A warp takes 32 columns of up to eight rows.
+"""
 
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.layouts import THREADS, one_warp
+from pallas_kernels import lanes
+from pallas_kernels.attention.geometry import NO_SCORE
+from pallas_kernels.attention.plan import Plan, read_task
+from pallas_kernels.attention.products import ROWS
+from pallas_kernels.lanes import Real, Word
+from pallas_kernels.layouts import WARPS
+from pallas_kernels.thin.product import Piece, add_up, read_piece
+from pallas_kernels.thin.tiles import PIECE, SLOTS
+
+AT_ONCE = 9  # splits that a thread reads before it waits
+_FEW_SPLITS = 2
+_BLOCKS_A_SPLIT = 8
+_WARP_COLUMNS = 4 * PIECE
+
+_Merged = tuple[list[Real], Real, Real]  # weighted columns, their weight, and its log2 scale
+
+
+class Splits(NamedTuple):
+    """A unit's rows hold each node's query heads. Rows past the last node may hold anything."""
+
+    outputs: Float[Array, "blocks 64 value_dim"]  # each is normalised by its own sum of weights
+    log2_sums: Float32[Array, "blocks 64"]
 
 
 def merge_splits(
-    parts: Float[Array, "splits B kv_heads rows value_dim"],
-    log2_sums: Float32[Array, "splits B kv_heads rows"],
-    *,
-    nodes: int,
-    group: int,
+    splits: Splits, plan: Plan, *, batch: int, nodes: int, kv_heads: int, group: int
 ) -> Float[Array, "B Q H value_dim"]:
-    """Rows hold each node's `group` query heads, and then padding."""
-    splits, batch, kv_heads, _, value_dim = parts.shape
-    if splits == 1:
-        out = parts[0, :, :, : nodes * group].reshape(batch, kv_heads, nodes, group, value_dim)
-        return out.swapaxes(1, 2).reshape(batch, nodes, -1, value_dim)
-    return plgpu.kernel(
+    blocks, _, value_dim = splits.outputs.shape
+    if blocks > len(plan.spans):
+        return merge(splits, plan.tasks, shape=(batch, nodes, kv_heads * group), group=group)
+    out = splits.outputs.reshape(batch, kv_heads, -1, value_dim)[:, :, : nodes * group]
+    out = out.reshape(batch, kv_heads, nodes, group, value_dim)
+    return out.swapaxes(1, 2).reshape(batch, nodes, -1, value_dim)
+
+
+@partial(jax.jit, static_argnames=("shape", "group"))
+def merge(splits: Splits, tasks: Array, *, shape: tuple[int, int, int], group: int) -> Array:
+    return lanes.kernel(
         partial(_merge_kernel, group),
-        out_type=jax.ShapeDtypeStruct((batch, nodes, kv_heads * group, value_dim), parts.dtype),
-        grid=(batch, kv_heads, nodes * group),
-        grid_names=("request", "kv_head", "row"),
+        out_type=jax.ShapeDtypeStruct((*shape, splits.outputs.shape[-1]), splits.outputs.dtype),
+        scratch_types=[],
+        grid=(len(tasks), _BLOCKS_A_SPLIT),
+        grid_names=("task", "block"),
         kernel_name="merge_attention",
-        compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
-    )(parts, log2_sums)
+    )(splits, tasks)
 
 
-def _merge_kernel(group: int, parts: Any, log2_sums: Any, out: Any) -> None:
-    request, kv_head, row = (lax.axis_index(name) for name in ("request", "kv_head", "row"))
-    places = [(split, request, kv_head, row) for split in range(parts.shape[0])]
-    width = parts.shape[-1]
-    layout = one_warp(2) if width % THREADS else plgpu.Layout.WG_STRIDED((width,), width // THREADS)
-    values = [plgpu.load(parts.at[place], layout=layout, optimized=False) for place in places]
-    logs = [log2_sums[place] for place in places]
-    largest = reduce(jnp.maximum, logs)
-    shares = [jnp.exp2(log - largest) for log in logs]
-    total = reduce(jnp.add, map(jnp.multiply, [v.astype(jnp.float32) for v in values], shares))
-    head = kv_head * group + lax.rem(row, group)
-    out[request, lax.div(row, group), head] = (total * (1 / sum(shares))).astype(out.dtype)
+def _merge_kernel(group: int, splits: Splits, tasks: Any, out: Any) -> None:
+    _, nodes, heads, value_dim = out.shape
+    task = read_task(tasks, lax.axis_index("task"))
+    unit = task.unit
+    count = jnp.where(task.tiles > 0, task.splits, 0)
+    row_tiles = pl.cdiv(nodes * group, ROWS)
+    request = lax.div(unit, heads // group * row_tiles)
+    kv_head = lax.rem(lax.div(unit, row_tiles), heads // group)
+    first_row = lax.rem(unit, row_tiles) * ROWS
+    rows = jnp.minimum(nodes * group - first_row, ROWS)
+    thread = lanes.thread_ids()
+    slot = (thread >> 2) & (SLOTS - 1)
+
+    def run(at_once: int, log2_rows: Array | int) -> None:
+        """A warp has `1 << log2_rows` rows. Its other slots share each row's splits."""
+        warps_a_row = value_dim // _WARP_COLUMNS
+        items = lax.div((((rows - 1) >> log2_rows) + 1) * warps_a_row + (WARPS - 1), WARPS)
+        first_item = (task.split - task.first_split) * _BLOCKS_A_SPLIT + lax.axis_index("block")
+        stride = count * _BLOCKS_A_SPLIT
+
+        @pl.loop(0, lax.div(items - first_item + stride - 1, stride))
+        def _item(index: Array) -> None:
+            warp = (first_item + index * stride) * WARPS + (thread >> 5)
+            row = (lax.div(warp, warps_a_row) << log2_rows) + (slot & ((1 << log2_rows) - 1))
+            column = lax.rem(warp, warps_a_row) * _WARP_COLUMNS + (thread & 3) * PIECE
+            start = task.first_split * ROWS + jnp.minimum(row, rows - 1)
+            piece = merge_piece(splits, start, column, count, count, log2_rows, at_once)
+            node, member = lax.div(first_row + row, group), lax.rem(first_row + row, group)
+            vector = (request * nodes + node) * heads + kv_head * group + member
+            live = (row < rows) & (slot >> log2_rows == 0)
+            lanes.write(out, vector * value_dim + column, piece, live)
+
+    pl.when((count > 0) & (count <= _FEW_SPLITS))(lambda: run(_FEW_SPLITS, 3))
+    log2_rows = sum((count <= AT_ONCE << bit).astype(jnp.int32) for bit in range(3))
+    pl.when(count > _FEW_SPLITS)(lambda: run(AT_ONCE, log2_rows))
+
+
+def merge_piece(
+    splits: Splits,
+    start: Word,
+    column: Word,
+    count: Word | Array,
+    most: Array,
+    log2_rows: Array | int,
+    at_once: int = AT_ONCE,
+) -> Piece:
+    """Eight columns of the row `start` of the outputs, merged with its next `count - 1` splits.
+
+    Slots of a warp that are a multiple of `1 << log2_rows` apart have the same row, and take its
+    splits in turn. `most` is the largest count in the block.
+    """
+    shares = SLOTS >> log2_rows
+    share = ((lanes.thread_ids() >> 2) & (SLOTS - 1)) >> log2_rows
+    width = splits.outputs.shape[-1]
+
+    def include(step: Array, merged: _Merged) -> _Merged:
+        indices = [share + (step * at_once + i) * shares for i in range(at_once)]
+        places = [start + jnp.minimum(index, count - 1) * ROWS for index in indices]
+        logs = [lanes.read_reals(splits.log2_sums, place)[0] for place in places]
+        pieces = [read_piece(splits.outputs, place * width + column) for place in places]
+        columns, weight, largest = _rescaled(merged, reduce(jnp.maximum, logs, merged[2]))
+        factors = [
+            jnp.where(index < count, jnp.exp2(log - largest), 0)
+            for index, log in zip(indices, logs, strict=True)
+        ]
+        for factor, piece in zip(factors, pieces, strict=True):
+            values = [value for word in piece for value in lanes.unpack(word)]
+            columns = [total + factor * value for total, value in zip(columns, values, strict=True)]
+        return columns, weight + add_up(factors), largest
+
+    def across_shares(combine: Any, value: Real) -> Real:
+        for bit in range(log2_rows if isinstance(log2_rows, int) else 0, 3):
+            combined = combine(value, lanes.exchange(value, 4 << bit))
+            value = jnp.where(lanes.each(log2_rows) <= bit, combined, value)
+        return value
+
+    zero = lanes.each(0, jnp.float32)
+    empty = [zero] * PIECE, zero, lanes.each(NO_SCORE, jnp.float32)
+    steps = (lax.div(most - 1, at_once) >> (3 - log2_rows)) + 1
+    merged = lax.fori_loop(0, steps, include, empty)
+    columns, weight, _ = _rescaled(merged, across_shares(jnp.maximum, merged[2]))
+    factor = lanes.reciprocal(across_shares(jnp.add, weight))
+    columns = [across_shares(jnp.add, total) * factor for total in columns]
+    return list(map(lanes.pack, columns[::2], columns[1::2]))
+
+
+def _rescaled(merged: _Merged, largest: Real) -> _Merged:
+    columns, weight, before = merged
+    decay = jnp.exp2(before - largest)
+    return [total * decay for total in columns], weight * decay, largest

@@ -1,5 +1,6 @@
 """Launches the Mosaic GPU attention kernel: pads its inputs to tiles, and splits the context."""
 
+import math
 from functools import partial
 
 import jax
@@ -9,14 +10,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int8, Int32
 
 from pallas_kernels.attention import kernel
-from pallas_kernels.attention.geometry import Geometry
-from pallas_kernels.attention.kernel import BAND, COLUMNS
-from pallas_kernels.attention.merge import merge_splits
-from pallas_kernels.attention.products import ROWS, Mma, Products, Wgmma
-from pallas_kernels.backends import MULTIPROCESSORS
-
-_MAX_SPLITS = 33
-_MIN_PAGES_A_SPLIT = 2
+from pallas_kernels.attention.geometry import BAND, PAGE_SIZE, Geometry
+from pallas_kernels.attention.merge import Splits, merge_splits
+from pallas_kernels.attention.plan import Plan, count_blocks, make_plan
+from pallas_kernels.attention.products import COLUMNS, ROWS, Mma, Products, Wgmma
+from pallas_kernels.backends import Card
 
 
 def why_unsupported(dtype: DTypeLike, geometry: Geometry) -> str | None:
@@ -31,10 +29,22 @@ def why_unsupported(dtype: DTypeLike, geometry: Geometry) -> str | None:
     return None
 
 
-@partial(jax.jit, static_argnames=("geometry", "wgmma"))
 def attend(
+    q: Float[Array, "B Q H key_dim"], *inputs: Array, geometry: Geometry, card: Card
+) -> Float[Array, "B Q H value_dim"]:
+    """Takes the arguments of `attend_in_splits`."""
+    batch, nodes, heads, _ = q.shape
+    splits, plan = attend_in_splits(q, *inputs, geometry=geometry, card=card)
+    group = heads // geometry.kv_heads
+    return merge_splits(
+        splits, plan, batch=batch, nodes=nodes, kv_heads=geometry.kv_heads, group=group
+    )
+
+
+@partial(jax.jit, static_argnames=("geometry", "card"))
+def attend_in_splits(
     q: Float[Array, "B Q H key_dim"],
-    new_rows: Float[Array, "B Q W"],
+    new_rows: Float[Array, "B Q+padding W"],
     cache: Float[Array, "pages 64 W"],
     page_table: Int32[Array, "B P"],
     lengths: Int32[Array, "B"],
@@ -42,29 +52,29 @@ def attend(
     depths: Int32[Array, "B Q"],
     *,
     geometry: Geometry,
-    wgmma: bool,
-) -> Float[Array, "B Q H value_dim"]:
-    products: Products = Wgmma() if wgmma else Mma()
+    card: Card,
+) -> tuple[Splits, Plan]:
+    products: Products = Wgmma() if card.wgmma else Mma()
     batch, nodes, heads, _ = q.shape
-    kv_heads, group = geometry.kv_heads, heads // geometry.kv_heads
+    group = heads // geometry.kv_heads
     # The query heads that share a key-value head become rows of one matrix, node by node.
-    q_rows = q.reshape(batch, nodes, kv_heads, group, -1).swapaxes(1, 2)
-    q_rows = _pad(q_rows.reshape(batch, kv_heads, nodes * group, -1), 2, ROWS)
+    q_rows = q.reshape(batch, nodes, geometry.kv_heads, group, -1).swapaxes(1, 2)
+    q_rows = q_rows.reshape(batch, geometry.kv_heads, nodes * group, -1)
+    q_rows = _pad(q_rows, 2, BAND if products.keys == ROWS else ROWS)
     visibility = _pad(jnp.repeat(visibility, group, 1).astype(jnp.int8), 1, ROWS)
     visibility = _pad(visibility, 2, products.keys)
-    row_tiles = q_rows.shape[2] // ROWS
-    splits = _count_splits(batch * kv_heads * row_tiles, page_table.shape[1])
-    per_row = (splits, *q_rows.shape[:-1])
+    plan = _plan(lengths, visibility, page_table, geometry, products.keys, card.multiprocessors)
+    blocks = len(plan.tasks)
 
-    parts, log2_sums = plgpu.kernel(
+    outputs, log2_sums = plgpu.kernel(
         partial(kernel.attention_kernel, geometry, products),
         out_type=(
-            jax.ShapeDtypeStruct((*per_row, geometry.value_dim), q.dtype),
-            jax.ShapeDtypeStruct(per_row, jnp.float32),
+            jax.ShapeDtypeStruct((blocks, ROWS, geometry.value_dim), q.dtype),
+            jax.ShapeDtypeStruct((blocks, ROWS), jnp.float32),
         ),
-        scratch_types=kernel.scratch_types(geometry, products),
-        grid=(batch, kv_heads, splits, row_tiles),
-        grid_names=("request", "kv_head", "split", "row_tile"),
+        scratch_types=kernel.scratch_types(geometry, products, q_rows.shape[2]),
+        grid=(blocks,),
+        grid_names=("block",),
         num_threads=2,
         thread_name="warpgroup",
         kernel_name="paged_attention",
@@ -74,24 +84,49 @@ def attend(
         _pad(new_rows, 1, products.keys if nodes > products.keys else BAND),
         cache,
         page_table,
-        lengths,
+        plan.tasks,
         visibility,
-        _reach(visibility, products.keys) if nodes > products.keys else lengths,
         lengths if geometry.window is None else _pad(jnp.repeat(depths, group, 1), 1, ROWS),
     )
-    return merge_splits(parts, log2_sums, nodes=nodes, group=group)
+    return Splits(outputs, log2_sums), plan
 
 
-def _count_splits(blocks: int, pages: int) -> int:
-    """Cuts the context into enough parts to fill the GPU, if they are worth merging."""
-    return max(1, min(MULTIPROCESSORS // blocks, pages // _MIN_PAGES_A_SPLIT, _MAX_SPLITS))
+def _plan(
+    lengths: Int32[Array, "B"],
+    visibility: Int8[Array, "B rows columns"],
+    page_table: Int32[Array, "B P"],
+    geometry: Geometry,
+    keys: int,
+    multiprocessors: int,
+) -> Plan:
+    batch, rows, columns = visibility.shape
+    capacity = page_table.shape[1] * PAGE_SIZE
+    units = (batch, geometry.kv_heads, rows // ROWS)
+    lengths = jnp.clip(lengths, 0, capacity)[:, None, None]
+    first_tiles = jnp.zeros_like(lengths)
+    if geometry.window is not None:
+        first_tiles = jnp.maximum(lengths - geometry.window + 1, 0) // keys
+    new_tiles = _reach(visibility, keys)[:, None] if columns > keys else 1
+    tiles = (lengths + keys - 1) // keys + new_tiles - first_tiles
+    blocks = count_blocks(math.prod(units), (capacity + columns) // keys, multiprocessors)
+    first_tiles, tiles, lengths = [
+        jnp.broadcast_to(array, units).reshape(-1) for array in (first_tiles, tiles, lengths)
+    ]
+
+    def page_of(unit: Array, tile: Array) -> Array:
+        request = unit // math.prod(units[1:])
+        return page_table.at[request, tile * keys // PAGE_SIZE].get(mode="clip")
+
+    return make_plan(
+        first_tiles, tiles, lengths, page_of, blocks=blocks, multiprocessors=multiprocessors
+    )
 
 
 def _reach(visibility: Int8[Array, "B rows columns"], keys: int) -> Int32[Array, "B row_tiles"]:
     """The tiles of columns up to the last that a tile of rows sees. A causal mask halves them."""
     batch, rows, columns = visibility.shape
     seen = visibility.reshape(batch, rows // ROWS, ROWS, columns // keys, keys).any((2, 4))
-    return (seen * jnp.arange(1, columns // keys + 1)).max(-1)
+    return (seen * jnp.arange(1, columns // keys + 1)).max(-1, initial=1)
 
 
 def _pad(array: Array, axis: int, multiple: int) -> Array:

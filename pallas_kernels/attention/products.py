@@ -4,14 +4,18 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
 ROWS = 64
+COLUMNS = 64  # of one swizzled tile in shared memory
 # Both instructions keep a 64-row accumulator in this layout.
 MATRIX = plgpu.Layout.WGMMA
+PER_ROW = MATRIX.reduce(1)
 
+PerRow = Float32[Array, "64"]
 Sums = list[Float32[Array, "64 _"]]
 
 
@@ -70,6 +74,22 @@ class Mma:
     def add(self, sums: Sums, weights: Any, values: list[Any]) -> Sums:
         weights = plgpu.load(weights, layout=self.left)
         return [_mma(total, weights, part) for total, part in zip(sums, values, strict=True)]
+
+
+def swizzled(*shape: int) -> Any:
+    """Shared memory for bfloat16 operands."""
+    columns = min(shape[-1], COLUMNS)
+    transforms = plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(2 * columns)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, jnp.bfloat16, transforms=transforms)
+
+
+def per_row(value: float) -> PerRow:
+    return plgpu.layout_cast(jnp.full((ROWS,), value, jnp.float32), PER_ROW)
+
+
+def across(values: Array, columns: int) -> Array:
+    """Each row's value, in all its columns."""
+    return lax.broadcast_in_dim(values, (ROWS, columns), [0])
 
 
 def zeros(columns: int) -> Float32[Array, "64 columns"]:

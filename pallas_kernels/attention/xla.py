@@ -9,10 +9,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.attention.geometry import NO_SCORE, PAGE_SIZE, Geometry
+from pallas_kernels.exact import einsum
 from pallas_kernels.varying import varying_like
 
 _PAGES_A_STEP = 4
-_matmul = partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
 
 
 class _Softmax(NamedTuple):
@@ -72,11 +72,11 @@ def _include(
     spans = rows.reshape(*rows.shape[:2], geometry.kv_heads, geometry.span)
     keys = spans[..., : geometry.key_dim]
     values = spans[..., geometry.value_start :][..., : geometry.value_dim]
-    scores = _matmul("bhqgd,bnhd->bhqgn", q, keys) * geometry.scale
+    scores = einsum("bhqgd,bnhd->bhqgn", q, keys) * geometry.scale
     scores = jnp.where(mask[:, None, :, None], scores, -jnp.inf)
     row_max = jnp.maximum(softmax.row_max, scores.max(-1, keepdims=True))
     decay, weights = jnp.exp(softmax.row_max - row_max), jnp.exp(scores - row_max)
-    weighted = _matmul("bhqgn,bnhd->bhqgd", weights.astype(rows.dtype), values)
+    weighted = einsum("bhqgn,bnhd->bhqgd", weights.astype(rows.dtype), values)
     return _Softmax(
         softmax.weighted * decay + weighted,
         row_max,

@@ -1,18 +1,19 @@
 """The routed experts of a mixture-of-experts layer."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
-from pallas_kernels.backends import Backend, ChosenBackend, choose_backend
+from pallas_kernels.backends import Backend, ChosenBackend, choose_backend, current_card
 from pallas_kernels.checks import Arguments
-from pallas_kernels.experts import mosaic, xla
+from pallas_kernels.exact import sum_terms
+from pallas_kernels.experts import finish, mosaic, xla
 from pallas_kernels.experts.packing import GROUP, PER_WORD, Packed
 from pallas_kernels.experts.xla import Matrices
+from pallas_kernels.project import project
 from pallas_kernels.varying import varying_like
 
 
@@ -44,6 +45,73 @@ def routed_experts(
         backend: "mosaic" (bfloat16 and `Packed`), "xla", or "auto" for Mosaic where it can run.
     """
     check = Arguments("routed_experts")
+    inputs = _checked(check, x, expert_ids, routing_weights, gate, up, down)
+    with jax.enable_x64(False):
+        if _backend(backend, inputs) == "mosaic":
+            card = current_card()
+            activations = mosaic.activations(*inputs[:-1], card=card)
+            terms = mosaic.terms(activations, inputs.expert_ids, inputs.down, card=card)
+        else:
+            terms = xla.expert_terms(*inputs)
+        experts = len(jax.tree.leaves(gate)[0])
+        total = sum_terms(terms, (inputs.expert_ids >= 0) & (inputs.expert_ids < experts))
+        return varying_like(total, *jax.tree.leaves(inputs))
+
+
+def all_experts(
+    x: Float[Array, "T hidden"],
+    expert_ids: Int[Array, "T k"],
+    routing_weights: Float32[Array, "T k"],
+    gate: Matrices,
+    up: Matrices,
+    down: Matrices,
+    shared_activations: Float[Array, "T shared"],
+    shared_down: Float[Array, "hidden shared"],
+    *,
+    backend: Backend = "auto",
+) -> Float[Array, "T hidden"]:
+    """`routed_experts`, plus the shared expert's down projection, for up to 64 tokens.
+
+    Here no id may be past the last expert. A negative one adds nothing.
+    """
+    check = Arguments("all_experts")
+    inputs = _checked(check, x, expert_ids, routing_weights, gate, up, down)
+    shared = (
+        check.array("shared_activations", shared_activations, "T shared", x.dtype),
+        check.array("shared_down", shared_down, "hidden shared", x.dtype),
+    )
+    with jax.enable_x64(False):
+        if _backend(backend, inputs) == "xla":
+            terms = xla.expert_terms(*inputs).astype(x.dtype)
+        else:
+            card = current_card()
+            activations = mosaic.activations(*inputs[:-1], card=card)
+            if finish.fits(len(x), inputs.down, shared_down):
+                out = finish.finish(activations, inputs.expert_ids, inputs.down, *shared)
+                return varying_like(out, *jax.tree.leaves(inputs), *shared)
+            terms = mosaic.terms(activations, inputs.expert_ids, inputs.down, card=card)
+        terms = varying_like(terms, *jax.tree.leaves(inputs))
+        return project(*shared, terms, inputs.expert_ids, backend=backend)
+
+
+class _Inputs(NamedTuple):
+    x: Array
+    expert_ids: Array
+    routing_weights: Array
+    gate: Any
+    up: Any
+    down: Any
+
+
+def _backend(backend: Backend, inputs: _Inputs) -> ChosenBackend:
+    sizes = inputs.x.shape[1], jax.tree.leaves(inputs.gate)[0].shape[1]
+    packed = isinstance(inputs.gate, Packed)
+    return routed_experts_backend(backend, inputs.x.dtype, *sizes, packed=packed)
+
+
+def _checked(
+    check: Arguments, x: Any, expert_ids: Any, routing_weights: Any, gate: Any, up: Any, down: Any
+) -> _Inputs:
     x = check.array("x", x, "T hidden", jnp.bfloat16, jnp.float32)
     expert_ids = check.integers("expert_ids", expert_ids, "T k")
     routing_weights = check.array("routing_weights", routing_weights, "T k", jnp.float32)
@@ -62,11 +130,5 @@ def routed_experts(
 
     gate, up = checked("gate", gate, "width", hidden), checked("up", up, "width", hidden)
     width = jax.tree.leaves(gate)[0].shape[1]
-    inputs = x, expert_ids, routing_weights, gate, up, checked("down", down, "hidden", width)
-    run: Callable[..., Array] = xla.routed_experts
-    if routed_experts_backend(backend, x.dtype, hidden, width, packed=packed) == "mosaic":
-        if {leaf.dtype.name for leaf in jax.tree.leaves(inputs[3:])} != {"int32", "bfloat16"}:
-            raise TypeError("routed_experts: the mosaic back end needs bfloat16 scales")
-        run = mosaic.routed_experts
-    with jax.enable_x64(False):
-        return varying_like(run(*inputs), *jax.tree.leaves(inputs))
+    down = checked("down", down, "hidden", width)
+    return _Inputs(x, expert_ids, routing_weights, gate, up, down)

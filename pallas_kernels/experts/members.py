@@ -4,6 +4,7 @@ A choice is one entry of the flattened [T, k] expert ids. Each block scans the c
 of tokens, and lists those that name its expert. Their order does not affect any result.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,11 +13,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
 from pallas_kernels import lanes
+from pallas_kernels.lanes import Word
 from pallas_kernels.layouts import THREADS
 
 _MAX_SPAN_TOKENS = 4096  # bounds the list in shared memory
 _MEMBERS_A_SPAN = 128  # on average; more would leave too few blocks to fill the GPU
-_MAX_READS_AT_ONCE = 16
+_MAX_TOKENS_AT_ONCE = 8  # in each thread
 _MEMBERS, _EARLIER = 0, 1
 
 
@@ -54,24 +56,37 @@ def list_members(
     """Fills `members`. Returns the block's expert, and how many choices it must compute."""
     thread = lanes.thread_ids()
     expert = expert_ids[owner] if routing.by_choice else owner
+    exists = (expert >= 0) & (expert < routing.experts)
+    if routing.by_choice and routing.tokens == 1:  # a token's experts are distinct
+        lanes.write_shared(members, thread, lanes.each(owner), thread == 0)
+        lanes.synchronize()
+        return expert, exists.astype(jnp.int32)
     lanes.write_shared(counters, thread, lanes.each(0), thread < 2)
     lanes.synchronize()
 
-    size = routing.span_tokens * routing.per_token
-    end = jnp.minimum((span + 1) * size, routing.choices)
-    reads = min(pl.cdiv(size, THREADS), _MAX_READS_AT_ONCE)
+    end = jnp.minimum((span + 1) * routing.span_tokens, routing.tokens)
+    reads = min(pl.cdiv(routing.span_tokens, THREADS), _MAX_TOKENS_AT_ONCE)
+    words = math.gcd(routing.per_token, 4)
 
-    @pl.loop(0, pl.cdiv(size, reads * THREADS))
+    def choice_of(token: Word) -> Word:
+        """The one that names this block's expert, or -1."""
+        first = jnp.minimum(token, end - 1) * routing.per_token
+        choice = lanes.each(-1)
+        for plus in range(0, routing.per_token, words):
+            for index, name in enumerate(lanes.read(expert_ids, first, plus=plus, words=words)):
+                choice = jnp.where(name == expert, first + (plus + index), choice)
+        return jnp.where(token < end, choice, -1)
+
+    @pl.loop(0, pl.cdiv(routing.span_tokens, reads * THREADS))
     def _scan(step: Array) -> None:
-        choices = [thread + (span * size + (step * reads + i) * THREADS) for i in range(reads)]
-        named = [lanes.read(expert_ids, jnp.minimum(choice, end - 1))[0] for choice in choices]
-        for choice, name in zip(choices, named, strict=True):
-            ours = (name == expert) & (choice < end)
+        first = span * routing.span_tokens + step * (reads * THREADS)
+        for choice in [choice_of(thread + (first + i * THREADS)) for i in range(reads)]:
+            ours = choice >= 0
             place = lanes.take_ticket(counters, lanes.each(_MEMBERS), ours)
-            lanes.write_shared(members, place, choice, ours & (place < routing.span_tokens))
+            lanes.write_shared(members, place, choice, ours)
             if routing.by_choice:
                 lanes.take_ticket(counters, lanes.each(_EARLIER), ours & (choice < owner))
 
     lanes.synchronize()
-    has_work = (expert >= 0) & (expert < routing.experts) & (counters[_EARLIER] == 0)
-    return expert, jnp.where(has_work, jnp.minimum(counters[_MEMBERS], routing.span_tokens), 0)
+    has_work = exists & (counters[_EARLIER] == 0)
+    return expert, jnp.where(has_work, counters[_MEMBERS], 0)

@@ -1,7 +1,7 @@
 """Launches the Mosaic GPU expert kernel, with tiles that suit the number of tokens."""
 
 import math
-from functools import partial, reduce
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels import lanes
-from pallas_kernels.experts.kernel import CHUNK, SLOTS, Tiles, arrange, expert_kernel
+from pallas_kernels.backends import Card
+from pallas_kernels.experts import staged
+from pallas_kernels.experts.kernel import CHUNK, SLOTS, Block, Tiles, expert_kernel
 from pallas_kernels.experts.members import Routing
 from pallas_kernels.experts.packing import Packed
 from pallas_kernels.layouts import WARPS
@@ -25,20 +27,24 @@ def why_unsupported(dtype: DTypeLike, hidden: int, width: int, *, packed: bool) 
     return None
 
 
-def choose_tiles(routing: Routing, hidden: int, width: int) -> tuple[Tiles, Tiles]:
+def choose_tiles(routing: Routing, hidden: int, width: int, card: Card) -> tuple[Tiles, Tiles]:
     """For gate and up, and for down."""
     members = routing.span_tokens * routing.per_token / routing.experts  # on average
     down_chunks = math.gcd(width // CHUNK, 2)
     if members > 0.75 * SLOTS:
         # Bound by arithmetic: the warps share the tokens, and long blocks pay for the scan.
-        passes = math.gcd(hidden // 128, 14)
-        gated, down = Tiles(4, 7, 1, 1, 1), Tiles(2, 8, down_chunks, 1, passes)
+        if card.wgmma and math.gcd(hidden, width) % staged.COLUMNS == 0:
+            gated = Tiles(4, 8, 1, 1, 1, staged=True)
+            down = gated._replace(passes=math.gcd(hidden // 256, 14))
+        else:
+            gated = Tiles(4, 7, 1, 1, 1)
+            down = Tiles(2, 8, down_chunks, 1, math.gcd(hidden // 128, 14))
         return _fit_slots(gated, members), _fit_slots(down, members)
     # Bound by memory: many small blocks, each with many reads in flight.
     warps = WARPS if hidden % (WARPS * CHUNK) == 0 else 1
     chunks = math.gcd(hidden // (warps * CHUNK), 14 if routing.tokens == 1 else 2)
     if routing.tokens == 1:
-        return Tiles(2, 1, chunks, warps, 1), Tiles(1, 1, down_chunks, 1, 1)
+        return Tiles(1, 1, chunks, warps, 1), Tiles(1, 1, down_chunks, 1, 1)
     passes = math.gcd(hidden // 128, 2 if routing.tokens <= 16 else 4)
     return Tiles(2, 1, chunks, warps, 1), Tiles(2, 1, down_chunks, 1, passes)
 
@@ -52,35 +58,59 @@ def _fit_slots(largest: Tiles, members: float) -> Tiles:
     return largest._replace(slots=slots, fewer_slots=tuple(fewer))
 
 
-@jax.jit
-def routed_experts(
+@partial(jax.jit, static_argnames="card")
+def activations(
     x: Float[Array, "T hidden"],
     expert_ids: Int32[Array, "T k"],
     routing_weights: Float32[Array, "T k"],
     gate: Packed,
     up: Packed,
+    *,
+    card: Card,
+) -> Float[Array, "T*k width"]:
+    """Each times its routing weight."""
+    experts, width, _ = gate.words.shape
+    routing = Routing(len(expert_ids), expert_ids.shape[1], experts)
+    tiles, _ = choose_tiles(routing, x.shape[1], width, card)
+    return _launch("experts_gate_up", routing, tiles, x, expert_ids, routing_weights, [gate, up])
+
+
+@partial(jax.jit, static_argnames="card")
+def terms(
+    activations: Float[Array, "T*k width"],
+    expert_ids: Int32[Array, "T k"],
     down: Packed,
-) -> Float32[Array, "T hidden"]:
-    (experts, width, _), hidden = gate.words.shape, x.shape[1]
-    routing = Routing(len(x), expert_ids.shape[1], experts)
-    if routing.choices * max(hidden, width) >= 2**31:
-        raise ValueError(f"routed_experts: {len(x)} tokens overflow the kernel's 32-bit offsets")
-    gated_tiles, down_tiles = choose_tiles(routing, hidden, width)
+    *,
+    card: Card,
+) -> Float[Array, "T k hidden"]:
+    """Those of ids out of range are not written."""
+    experts, hidden, _ = down.words.shape
+    routing = Routing(len(expert_ids), expert_ids.shape[1], experts)
+    _, tiles = choose_tiles(routing, hidden, activations.shape[1], card)
+    out = _launch("experts_down", routing, tiles, activations, expert_ids, None, [down])
+    return out.reshape(*expert_ids.shape, hidden)
 
-    def launch(name: str, tiles: Tiles, inputs: Array, *matrices: Packed) -> Array:
-        outputs, inputs = matrices[0].words.shape[1], arrange(inputs) if tiles.arranged else inputs
-        return lanes.kernel(
-            partial(expert_kernel, routing, tiles),
-            out_type=jax.ShapeDtypeStruct((routing.choices, outputs), x.dtype),
-            scratch_types=[*routing.scratch_types(), tiles.scratch_type()],
-            grid=(*routing.grid, outputs // tiles.block_outputs(gated=len(matrices) == 2)),
-            grid_names=("span", "owner", "rows"),
-            kernel_name=name,
-        )(inputs, expert_ids.reshape(-1), routing_weights.reshape(-1), matrices)
 
-    activations = launch("experts_gate_up", gated_tiles, x, gate, up)
-    terms = launch("experts_down", down_tiles, activations, down).reshape(*expert_ids.shape, hidden)
-    # XLA folds this sum into the addition that follows it. Atomics would not be repeatable.
-    computed = (expert_ids >= 0) & (expert_ids < experts)
-    terms = jnp.where(computed[..., None], terms, 0).astype(jnp.float32)
-    return reduce(jnp.add, jnp.unstack(terms, axis=1))
+def _launch(
+    name: str,
+    routing: Routing,
+    tiles: Tiles,
+    inputs: Array,
+    expert_ids: Int32[Array, "T k"],
+    routing_weights: Float32[Array, "T k"] | None,
+    matrices: list[Packed],
+) -> Float[Array, "T*k outputs"]:
+    outputs = matrices[0].words.shape[1]
+    if routing.choices * max(inputs.shape[1], outputs) >= 2**31:
+        raise ValueError(
+            f"routed_experts: {routing.tokens} tokens overflow the kernel's 32-bit offsets"
+        )
+    kind = staged.StagedBlock if tiles.staged else Block
+    return lanes.kernel(
+        partial(expert_kernel, kind, routing, tiles),
+        out_type=jax.ShapeDtypeStruct((routing.choices, outputs), inputs.dtype),
+        scratch_types=[*routing.scratch_types(), kind.scratch_type(tiles)],
+        grid=(*routing.grid, outputs // tiles.block_outputs(gated=len(matrices) == 2)),
+        grid_names=("span", "owner", "rows"),
+        kernel_name=name,
+    )(kind.arrange(tiles, inputs), expert_ids.reshape(-1), routing_weights, matrices)

@@ -17,14 +17,14 @@ _MAX_UNPACKED_VALUES = 2**28
 
 
 @jax.jit
-def routed_experts(
+def expert_terms(
     x: Float[Array, "T hidden"],
     expert_ids: Int32[Array, "T k"],
     routing_weights: Float32[Array, "T k"],
     gate: Matrices,
     up: Matrices,
     down: Matrices,
-) -> Float32[Array, "T hidden"]:
+) -> Float32[Array, "T k hidden"]:
     experts, width, _ = jax.tree.leaves(gate)[0].shape
     run_tiles = partial(_run_tiles, (gate, up, down), width)
     computed = (expert_ids >= 0) & (expert_ids < experts)
@@ -37,8 +37,7 @@ def routed_experts(
         tiled, owners, slots = _group(inputs, choices, experts)
         outputs = run_tiles(tiled, owners).reshape(-1, x.shape[1])
         outputs = outputs.at[slots].get(mode="fill", fill_value=0, unique_indices=True)
-    weighted = outputs.reshape(*expert_ids.shape, -1) * routing_weights[..., None]
-    return jnp.where(computed[..., None], weighted, 0).sum(1)
+    return outputs.reshape(*expert_ids.shape, -1) * routing_weights[..., None]
 
 
 def _group(

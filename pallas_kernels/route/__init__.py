@@ -15,8 +15,8 @@ def route_backend(backend: Backend) -> ChosenBackend:
 
 
 def route(
-    preferences: Float32[Array, "T experts"],
-    scores: Float32[Array, "T experts"],
+    logits: Float32[Array, "T experts"],
+    bias: Float32[Array, "#T experts"],
     live: Bool[Array, "T"],
     *,
     topk: int,
@@ -24,18 +24,18 @@ def route(
     scaling: float,
     backend: Backend = "auto",
 ) -> tuple[Int32[Array, "T k"], Float32[Array, "T k"]]:
-    """Each token's `topk` preferred experts, with ties to the lowest id, and their weights.
+    """Each token's `topk` experts by score plus bias, ties to the lowest id, and their weights.
 
-    A weight is the expert's score, over the chosen scores' sum if `normalize`, times `scaling`.
-    A token that is not `live` gets the id -1 throughout.
+    A score is the logit's sigmoid. A weight is the expert's score, over the chosen scores' sum if
+    `normalize`, times `scaling`. A token that is not `live` gets the id -1 throughout.
     """
     check = Arguments("route")
     inputs = (
-        check.array("preferences", preferences, "T experts", jnp.float32),
-        check.array("scores", scores, "T experts", jnp.float32),
+        check.array("logits", logits, "T experts", jnp.float32),
+        check.array("bias", bias, "1 experts" if len(bias) == 1 else "T experts", jnp.float32),
         check.array("live", live, "T", jnp.bool_),
     )
-    topk = check.static_int("topk", topk, 1, scores.shape[1])
+    topk = check.static_int("topk", topk, 1, logits.shape[1])
     choose = {"mosaic": mosaic.route, "xla": xla.route}[route_backend(backend)]
     with jax.enable_x64(False):
         return varying_like(choose(*inputs, topk, normalize, scaling), *inputs)

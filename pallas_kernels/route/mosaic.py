@@ -17,37 +17,46 @@ from pallas_kernels.route.xla import LEAST_SUM
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
 def route(
-    preferences: Float32[Array, "T experts"],
-    scores: Float32[Array, "T experts"],
+    logits: Float32[Array, "T experts"],
+    bias: Float32[Array, "#T experts"],
     live: Bool[Array, "T"],
     topk: int,
     normalize: bool,
     scaling: float,
 ) -> tuple[Int32[Array, "T k"], Float32[Array, "T k"]]:
-    tokens, experts = scores.shape
-    # One array, so that XLA makes it in one launch.
-    table = jnp.pad(jnp.stack([preferences, scores], 1), ((0, 0), (0, 0), (0, -experts % LANES)))
+    tokens, experts = logits.shape
+    padding = ((0, 0), (0, -experts % LANES))
     return plgpu.kernel(
         partial(_route_kernel, experts, normalize, scaling),
         out_type=[jax.ShapeDtypeStruct((tokens, topk), kind) for kind in (jnp.int32, jnp.float32)],
         grid=(tokens,),
         grid_names=("token",),
         kernel_name="route",
-        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
-    )(table, live.astype(jnp.int32))
+        compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
+    )(jnp.pad(logits, padding), jnp.pad(bias, padding), live.astype(jnp.int32))
 
 
 def _route_kernel(experts: int, normalize: bool, scaling: float, *refs: Any) -> None:
-    table, live, expert_ids, weights = refs
+    logits, bias, live, expert_ids, weights = refs
     token = lax.axis_index("token")
-    ids = plgpu.broadcasted_iota(jnp.int32, table.shape[2:], 0, layout=one_warp())
-    preferences = plgpu.load(table.at[token, 0], layout=one_warp(), optimized=False)
-    keys, chosen = jnp.where(ids < experts, keys_of(preferences), SPENT), []
+    is_live = live[token] != 0
+    load = partial(plgpu.load, layout=one_warp(), optimized=False)
+    ids = plgpu.broadcasted_iota(jnp.int32, logits.shape[1:], 0, layout=one_warp())
+    all_logits = load(logits.at[token])
+    all_biases = load(bias.at[token if bias.shape[0] > 1 else 0])
+    keys = jnp.where(ids < experts, keys_of(_sigmoid(all_logits) + all_biases), SPENT)
+    chosen = []
     for _ in range(expert_ids.shape[1]):
         chosen.append(first(keys == jnp.max(keys), ids))
         keys = jnp.where(ids == chosen[-1], SPENT, keys)
-    scores, is_live = [table[token, 1, expert] for expert in chosen], live[token] != 0
+    scores = [_sigmoid(logits[token, expert]) for expert in chosen]
     factor = scaling / (sum(scores) + LEAST_SUM) if normalize else scaling
     for rank, (expert, score) in enumerate(zip(chosen, scores, strict=True)):
         expert_ids[token, rank] = jnp.where(is_live, expert, NO_EXPERT)
         weights[token, rank] = score * factor
+
+
+def _sigmoid(x: Array) -> Array:
+    """Within a few units of the last place, without the branches of a division."""
+    root = lax.rsqrt(1 + jnp.exp(-x))
+    return root * root

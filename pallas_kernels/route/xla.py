@@ -14,14 +14,15 @@ LEAST_SUM = 1e-20
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
 def route(
-    preferences: Float32[Array, "T experts"],
-    scores: Float32[Array, "T experts"],
+    logits: Float32[Array, "T experts"],
+    bias: Float32[Array, "#T experts"],
     live: Bool[Array, "T"],
     topk: int,
     normalize: bool,
     scaling: float,
 ) -> tuple[Int32[Array, "T k"], Float32[Array, "T k"]]:
-    expert_ids = lax.top_k(preferences, topk)[1]
+    scores = jax.nn.sigmoid(logits)
+    expert_ids = lax.top_k(scores + bias, topk)[1]
     weights = jnp.take_along_axis(scores, expert_ids, -1)
     if normalize:
         weights /= weights.sum(-1, keepdims=True) + LEAST_SUM

@@ -6,6 +6,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import backends
+from pallas_kernels.attention import latent, merge
 from tests.support import lanes
 
 
@@ -44,6 +45,9 @@ def backend(request, monkeypatch):
     monkeypatch.setattr(pl, "run_state", _run_state_as_scoped)
     monkeypatch.setattr(plgpu, "mma", _mma)
     monkeypatch.setattr(plgpu, "wgmma", _wgmma)
+    # Attention's first kernel is interpreted, and the one after it has inline PTX.
+    monkeypatch.setattr(merge, "merge", lanes.emulated()(merge.merge))
+    monkeypatch.setattr(latent, "unabsorb", lanes.emulated()(latent.unabsorb))
     with plgpu.force_gpu_interpret_mode():
         yield request.param
 

@@ -98,6 +98,14 @@ def test_a_round_lowers_to_three_cuda_kernels(case, wrapper, x64, pretend_hopper
     assert text.count("custom_call @mosaic_gpu") == 3
 
 
+def test_a_long_context_adds_a_kernel_that_merges_its_splits(case, pretend_hopper):
+    inputs = case[0] | {"page_table": np.pad(case[0]["page_table"], ((0, 0), (0, 9)))}
+    with jax.enable_x64(True):
+        traced = jax.jit(in_shard_map(partial(one_round, "auto"))).trace(inputs)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("custom_call @mosaic_gpu") == 4
+
+
 def test_a_named_back_end_never_falls_back(case, monkeypatch):
     monkeypatch.setattr(backends, "gpu_generation", lambda: None)
     with pytest.raises(backends.BackendError, match="build_tree: JAX found no NVIDIA GPU"):

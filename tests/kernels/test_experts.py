@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.experts import Packed, members, routed_experts, xla
+from pallas_kernels.experts import Packed, all_experts, members, routed_experts, xla
 from ref import experts as ref_experts
 from ref import fixtures
 from tests.support import bundles
@@ -42,6 +42,25 @@ def test_bundle_in_float32_and_in_batches(name, monkeypatch):
     assert_close(routed_experts(*arguments(bundle, jnp.float32)), bundle, 1e-5)
 
 
+def check_all_experts(bundle, backend):
+    shared = (jnp.bfloat16(bundle[name]) for name in ("shared_activations", "shared_down"))
+    out = all_experts(*arguments(bundle), *shared, backend=backend)
+    assert (out.shape, out.dtype) == (bundle["out"].shape, jnp.bfloat16)
+    assert bundles.relative_error(out, bundle["out"]) < BF16_TOLERANCE
+
+
+@pytest.mark.parametrize("name", bundles.names("all_experts"))
+def test_with_the_shared_expert(name, lanes_backend):
+    check_all_experts(bundles.read(name), lanes_backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 8, 33])
+def test_kimi_sized_experts_with_the_shared_one(tokens):
+    rng = np.random.RandomState(0)
+    check_all_experts(fixtures.all_experts_bundle(rng, 256, tokens, 8, 12, 7168, 256), "mosaic")
+
+
 def test_tokens_in_several_spans(lanes_backend, monkeypatch):
     monkeypatch.setattr(members, "_MAX_SPAN_TOKENS", 16)
     bundle = fixtures.experts_bundle(np.random.RandomState(0), 21, 2, 3, 128, 128)
@@ -56,10 +75,11 @@ def test_scales_far_from_one(exponent, lanes_backend):
     assert_close(routed_experts(*others, down, backend=lanes_backend) / 2.0**exponent, bundle)
 
 
+@pytest.mark.parametrize(("hidden", "width"), [(128, 128), (512, 256)], ids=["mma", "wgmma"])
 @pytest.mark.parametrize("counts", [(5, 20, 35), (16, 17, 24, 25, 41)], ids=str)
-def test_experts_with_few_and_with_many_tokens(counts, lanes_backend):
+def test_experts_with_few_and_with_many_tokens(counts, hidden, width, lanes_backend):
     """The counts reach each of the kernel's bodies, and the last takes two passes."""
-    bundle = fixtures.experts_bundle(np.random.RandomState(0), sum(counts), 1, 7, 128, 128)
+    bundle = fixtures.experts_bundle(np.random.RandomState(0), sum(counts), 1, 7, hidden, width)
     bundle["expert_ids"] = np.repeat(np.arange(1, len(counts) + 1, dtype=np.int32), counts)[:, None]
     inputs = (bundle[name] for name in ("x", "expert_ids", "routing_weights"))
     stacked = {name: array for name, array in bundle.items() if "_proj." in name}

@@ -8,7 +8,7 @@ from tests.support import bundles
 
 def run(bundle, backend):
     settings = {"normalize": bool(bundle["normalize"]), "scaling": float(bundle["scaling"])}
-    inputs = bundle["preferences"], bundle["scores"], bundle["live"]
+    inputs = bundle["logits"], bundle["bias"], bundle["live"]
     return route(*inputs, topk=bundle["weights"].shape[1], **settings, backend=backend)
 
 
@@ -22,10 +22,18 @@ def test_bundle(name, backend):
 
 def test_a_broken_token_gets_real_experts_and_nan_weights(backend):
     bundle = bundles.read("route_small")
-    bundle["preferences"][0] = bundle["scores"][0] = np.nan
+    bundle["logits"][0] = np.nan
     expert_ids, weights = run(bundle, backend)
-    assert set(expert_ids[0].tolist()) <= set(range(bundle["scores"].shape[1]))
+    assert set(expert_ids[0].tolist()) <= set(range(bundle["logits"].shape[1]))
     assert np.isnan(weights[0]).all()
+
+
+def test_each_token_may_have_its_own_bias(backend):
+    bundle = bundles.read("route_small")
+    allowed = np.arange(6) % 2 == np.arange(5)[:, None] % 2
+    bundle["bias"] = np.where(allowed, bundle["bias"], -np.inf).astype(np.float32)
+    expert_ids, _ = run(bundle, backend)
+    assert np.sort(expert_ids)[2:].tolist() == [[0, 2, 4], [1, 3, 5], [0, 2, 4]]
 
 
 def test_kimis_router_lowers_for_cuda(pretend_hopper):

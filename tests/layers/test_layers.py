@@ -81,7 +81,8 @@ def test_int4_packing():
 def test_a_router_is_narrowed_only_if_that_rounds_nothing(dtype, value, kept_as):
     router = Router(4, read_target_config(Fields(toy.TARGET, "")).moe, Runtime(dtype))
     router.weight = router.weight.replace(jnp.ones(router.weight.shape).at[1, 2].set(value))
-    router.rearrange(make_mesh(1))
+    router.e_score_correction_bias.set_value(jnp.zeros(len(router.weight)))
+    router = router.prepared(make_mesh(1))
     assert (router.weight.dtype, float(router.weight[1, 2])) == (kept_as, value)
 
 

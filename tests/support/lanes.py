@@ -4,7 +4,8 @@ Pallas cannot interpret inline PTX, so each function here follows the PTX manual
 access is checked for bounds and alignment, and memory starts as NaN or as a wild index.
 """
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +25,9 @@ class Ref:
         self.at = self
 
     def __getitem__(self, index):
-        assert 0 <= int(index) < len(self.array)
-        item = self.array[int(index)]
+        index = tuple(map(int, index if isinstance(index, tuple) else [index]))
+        assert min(index) >= 0
+        item = self.array[index]
         return Ref(item) if item.ndim else item
 
     def words(self, offsets, count):
@@ -34,6 +36,10 @@ class Ref:
         assert (starts >= 0).all()
         assert not (starts % (4 * count)).any()
         return self.array.reshape(-1).view(np.int32), starts // 4 + np.arange(count)[:, None]
+
+
+class _AtClusterBarrier(Exception):
+    pass
 
 
 def _poisoned(kind):
@@ -63,6 +69,38 @@ def write(ref, offsets, words, where):
     where = np.asarray(where)
     memory, indices = ref.words(np.asarray(offsets)[where], len(words))
     memory[indices] = np.stack(words).view(np.int32)[:, where]
+
+
+def write_half(ref, offsets, value, where):
+    where = np.asarray(where)
+    assert (np.asarray(offsets) >= 0).all()
+    ref.array.reshape(-1)[np.asarray(offsets)[where]] = np.asarray(value)[where]
+
+
+def receive(ref, offsets, *, plus=0, words):
+    return [word.view(ref.dtype) for word in read(ref, offsets, plus=plus, words=words)]
+
+
+def exchange(value, distance):
+    assert distance < 32
+    return np.asarray(value)[np.arange(128) ^ distance]
+
+
+def unpack(word):
+    return list(_halves(word).T)
+
+
+def repeat_half(word, half):
+    value = _halves(word)[np.arange(128), half]
+    return pack(value, value)
+
+
+def add_pairs(first, second):
+    return pack(*(_halves(first) + _halves(second)).T)
+
+
+def multiply_pairs(first, second):
+    return pack(*(_halves(first) * _halves(second)).T)
 
 
 def take_ticket(ref, offsets, where):
@@ -104,29 +142,86 @@ def mma(sums, left, right):
     ]
 
 
+def wgmma(sums, left, shared, place):
+    [start] = set(np.asarray(place).tolist())
+    assert start % 256 in (0, 16)
+
+    def right(tile, word):
+        unswizzled = start + (8 * tile + np.tile(QUAD, 4)) * 32 + word + np.tile(IN_QUAD, 4)
+        return shared.array[unswizzled ^ (unswizzled >> 5 & 7) << 2]
+
+    def product(total, words, tile):
+        for step in range(2):
+            operand = [right(tile, 8 * step), right(tile, 8 * step + 4)]
+            total = mma(total, words[4 * step : 4 * step + 4], operand)
+        return total
+
+    return [
+        [product(total, words, tile) for tile, total in enumerate(row_tile)]
+        for row_tile, words in zip(sums, left, strict=True)
+    ]
+
+
 @contextmanager
 def emulated():
     block = {}
 
-    def kernel(body, *, out_type, scratch_types, grid, grid_names, kernel_name):
+    def kernel(body, *, out_type, scratch_types, grid, grid_names, cluster=(1,), **_):
+        def run_cluster(refs):
+            """Its blocks first run up to their barrier, and then once more from the start."""
+            block["shared"] = [jax.tree.map(_poisoned, scratch_types) for _ in range(*cluster)]
+            for all_arrived in [True] if cluster == (1,) else [False, True]:
+                for member, shared in enumerate(block["shared"]):
+                    block.update(member=member, all_arrived=all_arrived, copies=[[]])
+                    with suppress(_AtClusterBarrier):
+                        body(*refs, *shared)
+
         def launch(*inputs):
-            inputs, out = jax.tree.map(lambda x: Ref(np.asarray(x)), inputs), _poisoned(out_type)
+            inputs = jax.tree.map(lambda x: Ref(np.asarray(x)), inputs)
+            out = jax.tree.map(_poisoned, out_type)
             for place in np.ndindex(*grid):
                 block.update(zip(grid_names, np.int32(place), strict=True))
-                body(*inputs, out, *map(_poisoned, scratch_types))
-            return jnp.asarray(out.array)
+                run_cluster([*inputs, *(out if isinstance(out, list) else [out])])
+            return jax.tree.map(lambda ref: jnp.asarray(ref.array), out)
 
         return launch
 
+    def synchronize_cluster():
+        if not block["all_arrived"]:
+            raise _AtClusterBarrier
+
+    def send(ref, offsets, values, where, owners=None):
+        owners = np.asarray(block["member"] if owners is None else owners)
+        assert (owners < len(block["shared"])).all()
+        index = jax.tree.leaves(block["shared"][block["member"]]).index(ref)
+        for member, shared in enumerate(block["shared"]):
+            target = jax.tree.leaves(shared)[index]
+            write(target, offsets, values, np.asarray(where) & (owners == member))
+
+    def start_copy(shared, places, ref, offsets, *, plus=0):
+        """Its target holds NaN until a wait completes it."""
+        store = partial(write, shared, places, where=np.ones(128, bool))
+        store([np.full(128, -1, np.int32)] * 4)
+        block["copies"][-1].append(partial(store, read(ref, offsets, plus=plus, words=4)))
+
+    def wait_for_copies(pending):
+        while len(block["copies"]) > pending + 1:
+            for finish in block["copies"].pop(0):
+                finish()
+
     twins = {
+        "commit_copies": lambda: block["copies"].append([]),
         "thread_ids": lambda: np.arange(128, dtype=np.int32),
         "each": lambda value, dtype=np.int32: np.full(128, value, dtype),
+        "reciprocal": np.reciprocal,
         "synchronize": lambda: None,
         "read_shared": lambda ref, offsets: read(ref, offsets)[0].view(ref.dtype),
         "write_shared": lambda ref, offsets, value, where: write(ref, offsets, [value], where),
     }
     named = kernel, pack, read, read_twice, write, take_ticket, interleave, mma
-    named += int4_factors, unpack_int4
+    named += int4_factors, unpack_int4, write_half, receive, exchange, unpack
+    named += add_pairs, multiply_pairs, send, synchronize_cluster
+    named += repeat_half, start_copy, wait_for_copies, wgmma
     with pytest.MonkeyPatch.context() as patch, jax.disable_jit():
         for name, twin in (twins | {twin.__name__: twin for twin in named}).items():
             patch.setattr(lanes, name, twin)

@@ -5,12 +5,11 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from kdtree_jax import SamplingParams, Status, decode_round, prefill
 from kdtree_jax.layers.cache import AttentionMetadata
-from kdtree_jax.layers.fused import rearrange_weights
 from kdtree_jax.layers.parameter import named_parameters, with_values
+from kdtree_jax.layers.prepare import prepare_weights
 from tests.support import toy
 
 UNSTOPPED = SamplingParams(max_tokens=10**6, ignore_eos=True)
@@ -35,8 +34,7 @@ def as_on_a_gpu(weights):
     """With the layout that loading gives there."""
     if weights.on_gpu:
         return weights
-    target = nnx.clone(weights.target)
-    rearrange_weights(target, weights.mesh)
+    target = prepare_weights(weights.target, weights.mesh)
     assert named_parameters(target).keys() != named_parameters(weights.target).keys()
     return replace(weights, target=target)
 

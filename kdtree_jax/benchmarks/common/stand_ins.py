@@ -35,19 +35,21 @@ def count_experts(weights: Weights, tokens: int) -> int:
     """The distinct experts that each layer reads. It must be about what chance gives."""
     for block in moe_blocks(weights.target)[:1]:
         count = len(np.unique(uniform_routing(block.gate.config, tokens)))
-        if abs(count - (expected := expected_experts(block.gate.config, tokens))) > expected / 20:
+        if abs(count - (expected := expected_experts(block.gate.config, tokens))) > max(
+            expected / 20, 0.5
+        ):
             raise RuntimeError(f"{tokens} tokens read {count} experts, not about {expected:.0f}")
         return count
     return 0
 
 
 class _UniformRouter(Router):
-    def __call__(
-        self, x: Float[Array, "T hidden"], live: Bool[Array, "T"]
+    def choose(
+        self, logits: Float32[Array, "T experts"], live: Bool[Array, "T"]
     ) -> tuple[Int32[Array, "T k"], Float32[Array, "T k"]]:
-        _, weights = super().__call__(x, live)
+        _, weights = super().choose(logits, live)
         # The weights keep the real choice alive. All layers share these ids.
-        return jnp.where(live[:, None], uniform_routing(self.config, len(x)), NO_EXPERT), weights
+        return jnp.where(live[:, None], uniform_routing(self.config, len(live)), NO_EXPERT), weights
 
 
 class _SeededDFlash(DFlash):

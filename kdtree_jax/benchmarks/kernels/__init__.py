@@ -17,7 +17,7 @@ from kdtree_jax.engine.compile.compiler import GPU_COMPILER_OPTIONS
 
 _CALLS = 24
 _TOLERANCE = 2e-2  # between two bfloat16 results, each within 1e-2 of the truth
-_COLUMNS = "ours", "on mma", "XLA", "XLA, no pages or mask", "torch", "heapq"
+_COLUMNS = "ours", "on mma", "XLA", "XLA, no pages or mask", "torch", "FlashInfer", "heapq"
 _OTHER_PROBLEM = "XLA, no pages or mask"
 
 
@@ -28,6 +28,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> list[dict[str, Any]]:
     require_gpu()
     torch = _torch()
+    has_flashinfer = torch is not None and importlib.util.find_spec("flashinfer") is not None
+    if not has_flashinfer:
+        note("FlashInfer is not installed, so its column stays empty")
     note(str(ceilings := Ceilings.measure()))
     with ThreadPoolExecutor() as pool:
         problems = list(pool.map(lambda make: make(), cases()))
@@ -44,8 +47,19 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
         if torch is not None and case.torch is not None:
             baseline, inputs = case.torch(torch, case.inputs)
             work["torch"] = repeating(baseline, inputs, _CALLS, lambda _: torch.cuda.synchronize())
+        if has_flashinfer and case.flashinfer is not None:
+            peer, inputs = case.flashinfer(torch, case.inputs)
+            ours = compiled["ours"](*case.inputs[0])
+            if not _agree(peer(*inputs[0]).float().cpu().numpy().reshape(ours.shape), ours):
+                raise RuntimeError(f"{case.name}: FlashInfer does not give our result")
+            work["FlashInfer"] = repeating(peer, inputs, _CALLS, lambda _: torch.cuda.synchronize())
         windows = profile(work)
         times = {column: busy(window.typical_call(_CALLS)) for column, window in windows.items()}
+        # Attention's plan and mask are made once for all of a pass's layers, so they do not count.
+        for column in times.keys() & {"ours", "on mma"} if "attention" in case.name else ():
+            times[column] = busy(
+                k for k in windows[column].typical_call(_CALLS) if "_attention" in k.name
+            )
         if case.host is not None:
             times["heapq"] = _wall_time(repeating(case.host, case.inputs, _CALLS))
         if args.verbose:

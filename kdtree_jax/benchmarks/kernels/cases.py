@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from kdtree_jax.benchmarks.kernels import baselines
+from kdtree_jax.benchmarks.kernels import baselines, flashinfer_mla
 from pallas_kernels import accept_tree, build_tree, verify_attention
 from pallas_kernels.attention import grouped_attention
 from pallas_kernels.attention import mosaic as attention_mosaic
 from pallas_kernels.attention.geometry import PAGE_SIZE, Geometry
+from pallas_kernels.backends import Card, current_card
+from pallas_kernels.expanded import expanded_attention
 from pallas_kernels.experts import Packed, routed_experts
 from pallas_kernels.top_logits import top_logits
 
@@ -34,14 +36,17 @@ class Case(NamedTuple):
     flops: float = 0
     # Each makes a baseline from the inputs: a function, and its own inputs.
     torch: Callable[..., tuple[Callable[..., Any], list[Inputs]]] | None = None
+    flashinfer: Callable[..., tuple[Callable[..., Any], list[Inputs]]] | None = None
     host: Callable[..., Any] | None = None
 
 
 def cases() -> Iterator[Callable[[], Case]]:
-    for shape in (16, 32, 8192), (64, 8, 8192), (1, 32, 32_768), (1, 8, 4096):
-        yield partial(_attention, *shape)
+    for batch, nodes, context in (16, 32, 8192), (64, 8, 8192), (1, 8, 65_536), (1, 8, 4096):
+        yield partial(_attention, nodes, [context] * batch)
+    yield partial(_attention, 8, [65_536, *[1024] * 31])
+    yield _expanded_attention
     yield _drafter_attention
-    for tokens in 1, 8, 32, 2048:
+    for tokens in 1, 8, 32, 512, 2048:
         yield partial(_experts, tokens)
     yield _top_logits
     for budget in 31, 63:
@@ -55,6 +60,10 @@ def _both(op: Callable[..., Any], **static: Any) -> dict[str, Callable[..., Any]
     return {
         name: partial(op, backend=b, **static) for name, b in (("ours", "mosaic"), ("XLA", "xla"))
     }
+
+
+def _without_wgmma() -> Card:
+    return current_card()._replace(wgmma=False)
 
 
 def _rotation(moved_bytes: float) -> range:
@@ -73,34 +82,61 @@ def _candidates(seed: int, batch: int, topk: int) -> tuple[np.ndarray, ...]:
     return log_probs, token_ids, np.zeros(batch, np.int32)
 
 
-def _paged(seed: int, batch: int, nodes: int, context: int, query: int, width: int) -> Inputs:
+def _paged(seed: int, nodes: int, lengths: list[int], query: int, width: int) -> Inputs:
     """Shuffled pages under a causal mask."""
-    pages = batch * context // PAGE_SIZE
-    page_table = np.random.default_rng(seed).permutation(pages).reshape(batch, -1)
+    batch, pages = len(lengths), sum(lengths) // PAGE_SIZE
+    used = np.arange(0, max(lengths), PAGE_SIZE) < np.array(lengths)[:, None]
+    page_table = np.zeros(used.shape, np.int32)
+    page_table[used] = np.random.default_rng(seed).permutation(pages)
     return jax.device_put((
         _normal(seed, (batch, nodes, HEADS, query)),
         _normal(seed + 100, (batch, nodes, width)),
         _normal(seed + 200, (pages, PAGE_SIZE, width)),
-        page_table.astype(np.int32),
-        np.full(batch, context, np.int32),
+        page_table,
+        np.array(lengths, np.int32),
         np.broadcast_to(np.tri(nodes, dtype=bool), (batch, nodes, nodes)),
     ))  # fmt: skip
 
 
-def _attention(batch: int, nodes: int, context: int) -> Case:
+def _attention(nodes: int, lengths: list[int]) -> Case:
+    batch, ragged = len(lengths), len(set(lengths)) > 1
+
     def on_mma(*inputs: Array) -> Array:
         depths, geometry = jnp.zeros((batch, nodes), jnp.int32), Geometry.latent(ROW, LATENT, SCALE)
-        return attention_mosaic.attend(*inputs, depths, geometry=geometry, wgmma=False)
+        return attention_mosaic.attend(*inputs, depths, geometry=geometry, card=_without_wgmma())
 
-    moved = 2 * batch * (context * ROW + nodes * HEADS * (ROW + LATENT))
+    moved = 2 * (sum(lengths) * ROW + batch * nodes * HEADS * (ROW + LATENT))
+    context = f"{lengths[0]} and {batch - 1} of {lengths[-1]}" if ragged else lengths[0]
+    unpaged = {} if ragged else {"XLA, no pages or mask": partial(baselines.dense_attention, SCALE)}
     return Case(
         f"attention: batch {batch}, {nodes} nodes, context {context}",
-        [_paged(seed, batch, nodes, context, ROW, ROW) for seed in _rotation(moved)],
-        _both(verify_attention, scale=SCALE)
-        | {"on mma": on_mma, "XLA, no pages or mask": partial(baselines.dense_attention, SCALE)},
+        [_paged(seed, nodes, lengths, ROW, ROW) for seed in _rotation(moved)],
+        _both(verify_attention, scale=SCALE) | {"on mma": on_mma} | unpaged,
         moved,
-        2 * batch * nodes * HEADS * context * (ROW + LATENT),
-        torch=partial(baselines.torch_attention, SCALE),
+        2 * nodes * HEADS * sum(lengths) * (ROW + LATENT),
+        torch=None if ragged else partial(baselines.torch_attention, SCALE),
+        flashinfer=partial(flashinfer_mla.attention, SCALE, LATENT),
+    )
+
+
+def _expanded_attention() -> Case:
+    tokens, context, head = 2048, 32_768, 128
+    length, rotary = context + tokens, ROW - LATENT
+    inputs = (
+        _normal(0, (tokens // PAGE_SIZE, PAGE_SIZE, HEADS, head + rotary)),
+        _normal(1, (length // PAGE_SIZE, PAGE_SIZE, ROW)),
+        np.random.default_rng(0).permutation(length // PAGE_SIZE).astype(np.int32),
+        np.int32(length),
+        np.arange(context, length, PAGE_SIZE, dtype=np.int32),
+        _normal(2, (HEADS, LATENT, head)) * LATENT**-0.5,
+        _normal(3, (HEADS, head, LATENT)) * LATENT**-0.5,
+    )
+    attending = tokens * (context + tokens / 2) * (2 * head + rotary)
+    return Case(
+        f"expanded attention: {tokens} tokens, context {context}",
+        [jax.device_put(inputs)],
+        _both(expanded_attention, scale=SCALE),
+        flops=2 * HEADS * (attending + length * LATENT * 2 * head),
     )
 
 
@@ -110,9 +146,9 @@ def _drafter_attention() -> Case:
 
     def on_mma(*inputs: Array) -> Array:
         geometry = Geometry.grouped(1, head_dim, None)
-        return attention_mosaic.attend(*inputs, geometry=geometry, wgmma=False)
+        return attention_mosaic.attend(*inputs, geometry=geometry, card=_without_wgmma())
 
-    paged = partial(_paged, batch=1, nodes=DEPTH + 1, context=context, query=head_dim)
+    paged = partial(_paged, nodes=DEPTH + 1, lengths=[context], query=head_dim)
     inputs = [(*paged(seed, width=2 * head_dim), depths) for seed in _rotation(moved)]
     name = f"grouped attention: batch 1, 8 nodes, context {context}"
     return Case(name, inputs, _both(grouped_attention) | {"on mma": on_mma}, moved)

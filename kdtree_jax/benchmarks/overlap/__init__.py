@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32
 
 from kdtree_jax.benchmarks.common.stand_ins import expected_experts, moe_blocks, with_stand_ins
 from kdtree_jax.benchmarks.decode import held_out_prompts
@@ -23,10 +23,10 @@ _PROMPT_TOKENS, _OUTPUT_TOKENS = 128, 128
 class _RecordingRouter(Router):
     choices: ClassVar[list[np.ndarray]] = []
 
-    def __call__(
-        self, x: Float[Array, "T hidden"], live: Bool[Array, "T"]
+    def choose(
+        self, logits: Float32[Array, "T experts"], live: Bool[Array, "T"]
     ) -> tuple[Int32[Array, "T k"], Float32[Array, "T k"]]:
-        expert_ids, weights = super().__call__(x, live)
+        expert_ids, weights = super().choose(logits, live)
         jax.debug.callback(lambda ids: self.choices.append(np.array(ids)), expert_ids)
         return expert_ids, weights
 
