@@ -1,0 +1,150 @@
+"""`python -m tests.support.other_card sm_120` compiles each kernel at Kimi's shapes for that card.
+
+Mosaic refuses a kernel that needs more shared memory than the card has, and the assembler refuses
+an instruction that it lacks.
+"""
+
+import os
+import sys
+from functools import partial
+from typing import NamedTuple
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import core as mosaic_core
+from jax.experimental.mosaic.gpu import utils as mosaic_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from kdtree_jax.engine.compile.compiler import GPU_COMPILER_OPTIONS
+from pallas_kernels import Tree, accept_tree, backends, build_tree, verify_attention
+from pallas_kernels.absorb import absorb
+from pallas_kernels.attention import grouped_attention
+from pallas_kernels.attention.latent import latent_attention
+from pallas_kernels.experts import Packed, all_experts, routed_experts
+from pallas_kernels.norm_project import norm_project
+from pallas_kernels.project import project
+from pallas_kernels.route import route
+from pallas_kernels.top_logits import top_logits
+
+
+class Card(NamedTuple):
+    major: int
+    multiprocessors: int
+    shared_bytes: int  # that a block may use
+    threads: int  # in a multiprocessor
+
+
+CARDS = {"sm_120": Card(12, 188, 99 * 1024, 1536), "sm_100": Card(10, 148, 227 * 1024, 2048)}
+
+
+def describe(card):
+    """As XLA's target configuration. Rates and sizes of memory affect no kernel."""
+    sizes = {
+        "core_count": card.multiprocessors,
+        "shared_memory_per_block": 48 * 1024,
+        "shared_memory_per_block_optin": card.shared_bytes,
+        "shared_memory_per_core": card.shared_bytes + 1024,
+        "threads_per_core_limit": card.threads,
+        "threads_per_block_limit": 1024,
+        "threads_per_warp": 32,
+        "fpus_per_core": 128,
+        "registers_per_core_limit": 2**16,
+        "registers_per_block_limit": 2**16,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "thread_dim_limit_x": 1024,
+        "thread_dim_limit_y": 1024,
+        "thread_dim_limit_z": 64,
+        "memory_bandwidth": 2**41,
+        "device_memory_size": 2**36,
+        "l2_cache_size": 2**27,
+        "clock_rate_ghz": 2,
+    }
+    fields = " ".join(f"{name}: {value}" for name, value in sizes.items())
+    capability = f"major: {card.major} minor: 0 feature_extension: ACCELERATED_FEATURES"
+    return (
+        f"gpu_device_info {{ {fields} cuda_compute_capability {{ {capability} }} }} "
+        'platform_name: "CUDA" dnn_version_info { major: 9 }'
+    )
+
+
+def calls(array):
+    """Each op, with its arguments and its static ones."""
+    f32, bf16, i32, boolean = (partial(array, t) for t in ("float32", "bfloat16", "int32", "bool"))
+
+    def context(nodes, width):
+        return bf16(99, 64, width), i32(1, 64), i32(1), boolean(1, nodes, nodes)
+
+    def experts(tokens):
+        shapes = (256, 7168), (256, 7168), (7168, 256)
+        matrices = (Packed(i32(384, o, i // 8), bf16(384, o, i // 32)) for o, i in shapes)
+        return bf16(tokens, 7168), i32(tokens, 8), f32(tokens, 8), *matrices
+
+    def normed(x, gain, update, weight, gate_up, backend):
+        matrices = {"weight": weight, "gate_up": gate_up}
+        return norm_project(x, gain, eps=1e-5, update=update, **matrices, backend=backend)
+
+    yield accept_tree, (Tree(*[i32(2, 16)] * 8), i32(2, 16)), {}
+    yield build_tree, (f32(2, 7, 31), i32(2, 7, 31), i32(2)), {"budget": 31}
+    yield top_logits, (f32(7, 20480),), {"topk": 31}
+    yield (
+        route,
+        (f32(8, 384), f32(1, 384), boolean(8)),
+        {"topk": 8, "normalize": True, "scaling": 2.8},
+    )
+    yield (
+        grouped_attention,
+        (bf16(1, 8, 8, 128), bf16(1, 8, 256), *context(8, 256), i32(1, 8)),
+        {"window": 2048},
+    )
+    yield (
+        verify_attention,
+        (bf16(1, 64, 8, 576), bf16(1, 64, 576), *context(64, 576)),
+        {"scale": 0.1},
+    )
+    yield (
+        latent_attention,
+        (bf16(1, 1, 8, 576), bf16(1, 8, 576), *context(1, 576), bf16(8, 128, 512)),
+        {"scale": 0.1},
+    )
+    yield routed_experts, experts(2048), {}
+    for tokens in 1, 64:
+        stream = bf16(tokens, 7168), bf16(7168), bf16(tokens, 7168)
+        yield normed, (*stream, bf16(384, 7168), bf16(512, 7168)), {}
+        yield normed, (bf16(tokens, 2112), bf16(1536), None, bf16(1536, 1536), None), {}
+        inputs = bf16(1, tokens, 8, 192), bf16(1, tokens, 2112), bf16(512), bf16(8, 512, 128)
+        yield absorb, (*inputs, f32(1, tokens, 64)), {"eps": 1e-6, "interleaved": True}
+        yield project, (bf16(tokens, 1024), bf16(7168, 1024)), {}
+        yield all_experts, (*experts(tokens), bf16(tokens, 256), bf16(7168, 256)), {}
+
+
+def main():
+    card = CARDS[sys.argv[1]]
+    backends.gpu_generation = lambda: card.major
+    backends._H100_MULTIPROCESSORS = card.multiprocessors
+    mosaic_utils._infer_arch = lambda: (card.major, 0)
+    mosaic_core._SMEM_SIZE_BOUND = card.shared_bytes
+    jax.devices()  # which loads the plugin
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=describe(card), topology="1x1x1"
+    )
+    sharding = NamedSharding(Mesh(np.array(topology.devices), ("model",)), PartitionSpec())
+
+    def array(dtype, *shape):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+    for op, arguments, static in calls(array):
+        function = partial(op, **static, backend="mosaic")
+        lowered = jax.jit(function, compiler_options=GPU_COMPILER_OPTIONS).lower(*arguments)
+        assert "call @mosaic_gpu" in lowered.as_text(), op
+        lowered.compile()
+    print("all kernels compiled")
+
+
+if __name__ == "__main__":
+    main()
