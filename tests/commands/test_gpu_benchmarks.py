@@ -44,9 +44,10 @@ def test_a_round_is_timed_and_plotted(toy_target, toy_drafter, tmp_path, monkeyp
     monkeypatch.setattr(round_driver, "_DELAY_BYTES", 64)
     models = ["--model", str(toy_target), "--draft-model", str(toy_drafter), "--mock-devices", "1"]
     sizes = ["--tensor-parallel-size", "1", "--context", "20", "--prefill", "8", "--budgets", "0"]
+    sizes += ["--batch-size", "2"]
     bench.main(["round", "--json", "--plot", str(tmp_path / "round.svg"), *models, *sizes])
     plain, prefill = json.loads(capsys.readouterr().out)["rows"]
-    assert (plain["pass"], plain["experts read"], plain["experts"]) == ("plain", 2, 2)
+    assert (plain["pass"], plain["experts read"], plain["experts"]) == ("plain", 3, 2)
     assert prefill["tokens/s"] == pytest.approx(8 / prefill["ms"] * 1e3)
     assert "Memory floor" in (tmp_path / "round.svg").read_text()
     with pytest.raises(UserError, match="--plot must name"):

@@ -1,4 +1,4 @@
-"""One request's round and prefill in milliseconds, by stage. By default: Kimi K2.6 as rank 0 of 8,
+"""A round and a prompt's prefill in milliseconds, by stage. By default: Kimi K2.6 as rank 0 of 8,
 on dummy weights and mocked collectives, so the times leave out communication."""
 
 import argparse
@@ -35,7 +35,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_expert_sets_flag(parser)
     add("--budgets", type=int, nargs="+", default=GPU_BUDGETS)
     add("--sampled-budgets", type=int, nargs="+", default=[], help="at temperature 1, top-p 0.95")
-    add("--context", type=int, default=4096, help="cached tokens in a round")
+    add("--batch-size", type=int, default=1, help="requests in a round")
+    add("--context", type=int, default=4096, help="cached tokens of each")
     add("--prefill", type=int, default=8192, help="the prompt's length, or 0 to leave prefill out")
     add("--transformers", action="store_true", help="time its plain step too, on one GPU")
     add("--plot", type=Path, metavar="FILE", help="draw time and floor against the budget")
@@ -46,6 +47,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     context = require_int("--context", args.context, 1)
+    batch = require_int("--batch-size", args.batch_size, 1)
     prompt = require_int("--prefill", args.prefill, 0)
     if args.plot is not None:
         plot.check_can_draw(args.plot)
@@ -64,7 +66,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     ]
     jobs += [Job(min(GPU_PREFILL_CHUNK, prompt))] if prompt else []
 
-    driver = Driver(with_seeded_choices(weights), length, context, prompt)
+    driver = Driver(with_seeded_choices(weights), length, context, prompt, batch)
     start = time.perf_counter()
     driver.compile(jobs)
     note(f"{len(jobs)} programs compiled side by side in {time.perf_counter() - start:.0f} s")
@@ -90,9 +92,12 @@ def _profile(
     work, rounds = partial(driver.run, job, driver.new_rows(job)), job.rounds
     kernels, host_events = timing.profile({job: work})[job]
     graphs = sum(count for name, count in host_events.items() if "cuGraphLaunch" in name)
-    experts = count_experts(driver.weights, job.tokens)
+    experts = count_experts(driver.weights, job.tokens * (driver.batch if rounds else 1))
     moved = bytes_read(
-        driver.weights, context=driver.context, experts=experts, drafts=job.uses_drafter
+        driver.weights,
+        context=driver.batch * driver.context,
+        experts=experts,
+        drafts=job.uses_drafter,
     )
     if verbose:
         _list_longest(job.label, kernels)

@@ -12,7 +12,7 @@ STAGES = "draft", "build", "experts", "attention", "products", "small ops", "acc
 _VERIFY = {
     "experts": re.compile("experts_"),
     "attention": re.compile("_attention"),
-    "products": re.compile("gemm|gemv|nvjet|cutlass|dot|splitK", re.IGNORECASE),
+    "products": re.compile("gemm|gemv|nvjet|cutlass|dot|splitK|project|absorb", re.IGNORECASE),
     "small ops": re.compile(""),
 }
 
@@ -37,7 +37,7 @@ def microseconds_by_stage(kernels: Iterable[Kernel], rounds: int | None) -> dict
 
 
 def bytes_read(weights: Weights, *, context: int, experts: int, drafts: bool) -> float:
-    """On one device, by one request's round that touches `experts` in each layer."""
+    """On one device, by a round over `context` cached tokens that touches `experts` a layer."""
     target, shards = weights.target, weights.mesh.size
     named = named_parameters(target)
     vocabulary = bytes_per_device(named["embed_tokens.weight"], shards)
