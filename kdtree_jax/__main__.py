@@ -8,6 +8,7 @@ from kdtree_jax.cli import command
 # Each is a module of this package, imported only when it is chosen.
 COMMANDS = {
     "generate": "generate text from a prompt, a chat or a file of prompts",
+    "serve": "serve a model over HTTP, to OpenAI's and Anthropic's clients",
     "convert": "convert a Hugging Face checkpoint to Orbax",
     "bench": "run a benchmark",
     "train": "train a small target or a drafter",

@@ -15,6 +15,7 @@ from kdtree_jax.benchmarks import (
     pretrained,
     requests,
     sampling,
+    server,
     serving,
     throughput,
 )
@@ -25,6 +26,7 @@ JSON_FORMAT_VERSION = 1
 _ON_A_MODEL = {
     "round": round_times,
     "serving": serving,
+    "server": server,
     "decode": decode,
     "pretrained": pretrained,
     "throughput": throughput,

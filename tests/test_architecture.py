@@ -10,9 +10,10 @@ from tests.support import commands
 # A module may import from its own group and from later ones.
 ORDER = [
     {"__main__"},
-    {"generate", "convert", "train", "bench"},
+    {"generate", "serve", "convert", "train", "bench"},
     {"benchmarks"},
     {"cli", "training"},
+    {"server"},
     {"__init__"},
     {"llm"},
     {"client"},

@@ -41,6 +41,10 @@ class Scheduler:
     def idle(self) -> bool:
         return not self.running and not self.waiting
 
+    @property
+    def free_slots(self) -> int:
+        return len(self._free_slots)
+
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
         self.waiting.setdefault(sequence.caller, deque()).append(sequence)

@@ -1,0 +1,58 @@
+"""A server in a thread of this process, and a load generator in another process."""
+
+import json
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from kdtree_jax.client.client import EngineClient
+from kdtree_jax.server.listener import bind
+from kdtree_jax.server.model import ServedModel
+from kdtree_jax.server.options import SWITCH_SECONDS, ServerOptions
+from kdtree_jax.server.server import Server
+
+# Sends requests over so many connections. Returns the seconds, and a result for each request.
+Send = Callable[[list[dict[str, Any]], int], tuple[float, list[dict[str, Any]]]]
+
+
+@contextmanager
+def serving(client: EngineClient) -> Iterator[tuple[Server, Send]]:
+    server = Server(client.engine, ServedModel.read(client.config, ["bench"]), ServerOptions())
+    script = sys.executable, "-I", str(Path(__file__).with_name("load.py"))
+    with (
+        bind("127.0.0.1", 0) as listener,
+        subprocess.Popen(script, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as load,
+    ):
+        port = listener.getsockname()[1]
+
+        def send(requests: list[dict[str, Any]], connections: int) -> tuple[float, list[Any]]:
+            assert load.stdin is not None and load.stdout is not None
+            job = {"port": port, "connections": connections, "requests": requests}
+            print(json.dumps(job), file=load.stdin, flush=True)
+            if not (line := load.stdout.readline()):
+                raise ChildProcessError("the load generator failed; its error is above")
+            report = json.loads(line)
+            return report["seconds"], report["results"]
+
+        def send_as_served(*job: Any) -> tuple[float, list[Any]]:
+            """With the command's switch interval, which a user of `LLM` would not have."""
+            usual = sys.getswitchinterval()
+            sys.setswitchinterval(SWITCH_SECONDS)
+            try:
+                return send(*job)
+            finally:
+                sys.setswitchinterval(usual)
+
+        listener.listen()
+        thread = threading.Thread(target=server.serve_on, args=(listener,), daemon=True)
+        thread.start()
+        try:
+            yield server, send_as_served
+        finally:
+            load.kill()
+            server.stop()
+            thread.join()

@@ -1,0 +1,203 @@
+"""What OpenAI's chat and text completions share."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.engine.request import Request
+from kdtree_jax.errors import UserError, require_int
+from kdtree_jax.server.api.body import Body, Section
+from kdtree_jax.server.api.reply import Json, Reply, new_id, to_json
+from kdtree_jax.server.choice import Update, Usage
+from kdtree_jax.server.errors import HttpError
+from kdtree_jax.server.model import ServedModel
+
+MAX_N = 128
+LABELS = {
+    *("user", "metadata", "store", "safety_identifier", "service_tier", "request_id"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+}
+_SAME_NAMES = {
+    *("temperature", "top_p", "top_k", "min_p", "stop_token_ids", "ignore_eos", "min_tokens"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "cache_salt"),
+}
+
+
+class StreamOptions(Section):
+    IGNORED = {"include_obfuscation"}
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(Section):
+    IGNORED = {"name", "description", "strict"}  # every schema is enforced
+
+    json_schema: Json = Field(alias="schema")
+
+
+class ResponseFormat(Section):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def as_schema(self) -> Json | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise UserError("response_format needs a json_schema exactly if that is its type")
+        if self.json_schema is not None:
+            return self.json_schema.json_schema
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class StructuredOutputs(Section):
+    """vLLM's."""
+
+    json_schema: Json | None = Field(default=None, alias="json")
+    regex: str | None = None
+
+
+class SamplingBody(Body):
+    """`SamplingParams` checks the values of the fields that are `Any` here."""
+
+    IGNORED = LABELS
+    NEUTRAL = {
+        "best_of": [1],
+        "use_beam_search": [False],
+        "length_penalty": [1],
+        "include_stop_str_in_output": [False],
+        "no_stop_trim": [False],
+        "skip_special_tokens": [False, True],
+        "spaces_between_special_tokens": [False, True],
+        "priority": [0],
+        "bad_words": [[]],
+    }
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Any = 1
+    seed: int | None = None
+    stop: Any = None
+    temperature: Any = None
+    top_p: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    logit_bias: Any = None
+    response_format: ResponseFormat | None = None
+
+    # vLLM's, and SGLang's `regex`:
+    top_k: Any = None
+    min_p: Any = None
+    repetition_penalty: Any = None
+    min_tokens: Any = None
+    stop_token_ids: Any = None
+    ignore_eos: Any = None
+    cache_salt: Any = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    regex: str | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    def sampling(self, model: ServedModel, **settings: Any) -> SamplingParams:
+        return model.sampling(
+            **{name: getattr(self, name) for name in _SAME_NAMES},
+            **self._constraint(),
+            **settings,
+            n=require_int("n", self.n, 1, MAX_N),
+            seed=self._seed(),
+            stop=None if self.stop == "" else self.stop,
+        )
+
+    def _seed(self) -> int | None:
+        """OpenAI's seeds are signed, and vLLM takes -1 for none."""
+        if self.seed is None or self.seed == -1:
+            return None
+        return require_int("seed", self.seed, -(2**63), 2**64 - 1) % 2**64
+
+    def _constraint(self) -> Json:
+        offers = [
+            ("json_schema", self.response_format and self.response_format.as_schema()),
+            ("json_schema", self.structured_outputs.json_schema),
+            ("regex", self.structured_outputs.regex),
+            ("regex", self.regex),
+        ]
+        given = [(name, value) for name, value in offers if value is not None]
+        if len(given) > 1:
+            raise UserError("give only one of response_format, structured_outputs and regex")
+        return dict(given)
+
+
+class ChoicesReply(Reply):
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(
+        self,
+        model: ServedModel,
+        requests: list[Request],
+        body: SamplingBody,
+        *,
+        parallel_calls: bool = True,
+    ) -> None:
+        super().__init__(model, requests, streams=body.stream, parallel_calls=parallel_calls)
+        self.gives_ids = body.return_token_ids or model.tokenizer is None
+        self._options = body.stream_options
+        self._head = {
+            "id": new_id(self.ID_PREFIX),
+            "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
+            "created": self.created,
+            "model": model.name,
+        }
+
+    @abstractmethod
+    def content(self, update: Update) -> Json | None:
+        """A choice's own fields, or None if they would say nothing."""
+
+    def events(self, update: Update) -> Iterator[Json]:
+        if (choice := self._choice(update)) is not None:
+            chunk = self.chunk([choice], is_first=update.is_first)
+            if self._options.include_usage:
+                chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
+            yield chunk
+
+    def chunk(self, choices: list[Any], *, is_first: bool = False) -> Json:
+        return {**self._head, "choices": choices}
+
+    def encode(self, event: Json) -> str:
+        return f"data: {to_json(event)}\n\n"
+
+    def ending(self) -> str:
+        # Some clients fail on a chunk without choices, so only those that ask get one.
+        usage = self._options.include_usage and self.chunk([]) | {"usage": self._usage()}
+        return (self.encode(usage) if usage else "") + "data: [DONE]\n\n"
+
+    def failure(self, error: HttpError) -> str:
+        return self.encode(error.as_openai()) + "data: [DONE]\n\n"
+
+    def whole(self, updates: list[Update]) -> Json:
+        choices = list(map(self._choice, updates))
+        return self.chunk(choices, is_first=True) | {"usage": self._usage()}
+
+    def _choice(self, update: Update) -> Json | None:
+        if (content := self.content(update)) is None:
+            return None
+        choice = {"index": update.choice.index, **content, "finish_reason": update.finish_reason}
+        if self.gives_ids:
+            choice["token_ids"] = update.choice.output.token_ids[update.tokens]
+        return choice
+
+    def must_send(self, update: Update) -> bool:
+        """Whether a chunk is due, even if it has no text."""
+        return bool(update.is_first or update.finish_reason or self.gives_ids or self.is_bulky)
+
+    def _usage(self) -> Json:
+        usage = Usage.of(self.choices)
+        return {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.output,
+            "total_tokens": usage.prompt + usage.output,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+        }

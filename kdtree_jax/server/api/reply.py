@@ -1,0 +1,66 @@
+"""What all replies have in common."""
+
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+from kdtree_jax.engine.request import Request
+from kdtree_jax.server.choice import Update, make_choices
+from kdtree_jax.server.errors import HttpError
+from kdtree_jax.server.model import ServedModel
+
+Json = dict[str, Any]
+# All ASCII, so no client can take a character of the text for the end of a line.
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+class Reply(ABC):
+    """The methods that return a string give server-sent events."""
+
+    def __init__(
+        self,
+        model: ServedModel,
+        requests: list[Request],
+        *,
+        streams: bool,
+        parallel_calls: bool = True,
+    ) -> None:
+        self.model = model
+        self.streams = streams
+        self.created = int(time.time())
+        self.choices = make_choices(requests, model.tokenizer)
+        params = requests[0].params
+        self.is_bulky = bool(params.logprobs)  # so rendering it may take long
+        for choice in self.choices:
+            if choice.output.transcript is not None:
+                choice.output.transcript.ends_at_first_call = not parallel_calls
+
+    def render(self, updates: list[Update]) -> str:
+        return "".join(self.encode(event) for update in updates for event in self.events(update))
+
+    def encode(self, event: Json) -> str:
+        return f"event: {event['type']}\ndata: {to_json(event)}\n\n"
+
+    def ending(self) -> str:
+        return ""
+
+    def heartbeat(self) -> str:
+        """Something that adds nothing."""
+        return ""
+
+    @abstractmethod
+    def events(self, update: Update) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def failure(self, error: HttpError) -> str: ...
+
+    @abstractmethod
+    def whole(self, updates: list[Update]) -> Json:
+        """The reply that is not streamed. There is one update for each choice."""

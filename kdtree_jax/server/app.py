@@ -1,0 +1,75 @@
+"""The routes."""
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from kdtree_jax.errors import UserError, quote
+from kdtree_jax.server.api.body import Body
+from kdtree_jax.server.api.chat import ChatBody
+from kdtree_jax.server.api.completions import CompletionBody
+from kdtree_jax.server.api.messages import CountTokensBody, MessagesBody
+from kdtree_jax.server.api.responses import ResponsesBody
+from kdtree_jax.server.api.tokens import DetokenizeBody, TokenizeBody, tokenizer_info
+from kdtree_jax.server.auth import OPEN_PATH, RequireKey
+from kdtree_jax.server.endpoint import ANTHROPIC_PATH, Endpoint, error_response, json_response
+from kdtree_jax.server.errors import HttpError, as_http_error
+from kdtree_jax.server.service import Service
+
+_POSTS: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    ANTHROPIC_PATH: MessagesBody,
+    f"{ANTHROPIC_PATH}/count_tokens": CountTokensBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
+
+
+def make_app(service: Service) -> FastAPI:
+    model = service.model
+    app = FastAPI(
+        openapi_url=None,
+        exception_handlers=dict.fromkeys([HTTPException, HttpError, UserError], _explain),
+        # It would hand the messages of errors, which may quote prompts, to any installed exporter.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+    )
+    if service.options.api_key is not None:
+        app.add_middleware(RequireKey, key=service.options.api_key)
+    for path, body_type in _POSTS.items():
+        app.add_route(path, Endpoint(service, body_type), ["POST"])  # type: ignore[arg-type]
+
+    @app.api_route(OPEN_PATH, methods=["GET", "HEAD"])
+    async def health() -> Response:
+        try:
+            service.check()
+        except HttpError as error:  # this route needs no key, so it gives no details
+            return json_response({"status": error.code}, error.status)
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": list(map(model.card, model.names))})
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        model.check_name(name)
+        return json_response(model.card(name or model.name))
+
+    @app.get("/tokenizer_info")
+    def tokenizer() -> Response:
+        return json_response(tokenizer_info(model))
+
+    return app
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        error = HttpError(error.status_code, f"there is no {request.method} {quote(path)}")
+    return error_response(path, as_http_error(error))

@@ -1,0 +1,19 @@
+"""On several hosts only process 0 listens. A signal to any other one makes it drain."""
+
+from contextlib import suppress
+
+import jax
+
+from kdtree_jax.engine.job import Job
+
+_FOLDER = "drain"
+
+
+def ask_to_drain() -> None:
+    if (job := Job.of_several_hosts()) is not None:
+        with suppress(jax.errors.JaxRuntimeError):  # it has asked before
+            job.put(f"{_FOLDER}/{job.process}", True)
+
+
+def asked_to_drain(job: Job) -> bool:
+    return bool(job.values(_FOLDER))

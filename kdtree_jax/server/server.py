@@ -1,0 +1,104 @@
+"""Runs the application, watches the engine, and drains."""
+
+import asyncio
+import logging
+import signal
+import socket
+import time
+from types import FrameType
+
+import uvicorn
+
+from kdtree_jax.engine.engine import Engine
+from kdtree_jax.server import followers
+from kdtree_jax.server.app import make_app
+from kdtree_jax.server.errors import HttpError
+from kdtree_jax.server.listener import url_of
+from kdtree_jax.server.model import ServedModel
+from kdtree_jax.server.options import ServerOptions
+from kdtree_jax.server.service import Service
+
+_log = logging.getLogger(__name__)
+_FAREWELL_SECONDS = 2  # for clients to read the last event, after the deadline
+# Longer than clients and proxies keep an idle connection, so that we never close one under them.
+_KEEP_ALIVE_SECONDS = 620
+_TICKS_BETWEEN_REPORTS = 100  # uvicorn ticks ten times a second
+
+
+class Server(uvicorn.Server):
+    """In the main thread, SIGTERM and SIGINT call `stop`."""
+
+    def __init__(self, engine: Engine, model: ServedModel, options: ServerOptions) -> None:
+        self.service = Service(engine, model, options)
+        self.app = make_app(self.service)
+        self._deadline: float | None = None
+        self._reported = dict(self.service.metrics.totals)
+        config = uvicorn.Config(
+            self.app,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,  # a URL may hold a key
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_FAREWELL_SECONDS,
+        )
+        super().__init__(config)
+
+    def serve_on(self, listener: socket.socket) -> None:
+        """Returns when it has drained, or the engine has died."""
+        listener.listen(self.config.backlog)
+        self.run([listener])
+
+    def stop(self, *, now: bool = False) -> None:
+        """Refuses new requests, and lets the others finish. Any thread may call it."""
+        if now or self._deadline is None:
+            self._deadline = time.monotonic() + (0 if now else self.service.options.drain_seconds)
+        self.service.draining = True
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C ends the wait. SIGTERM often comes twice, from a launcher as well."""
+        self.stop(now=sig == signal.SIGINT and self.service.draining)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            _log.info("serving %s at %s", self.service.model.name, url_of(listener))
+
+    async def on_tick(self, counter: int) -> bool:
+        """Returns whether to shut down."""
+        await super().on_tick(counter)
+        service = self.service
+        service.health.look()
+        if counter % _TICKS_BETWEEN_REPORTS == 0:
+            self._report()
+        if service.health.is_dead:
+            service.end_all(HttpError(500, str(service.health.problem)))
+            return True
+        if self._deadline is None:
+            job = service.engine.hosts.job
+            if job is not None and await asyncio.to_thread(followers.asked_to_drain, job):
+                self.stop()
+            return False
+        if time.monotonic() < self._deadline:
+            return not service.open
+        service.end_all(HttpError(503, "the server shut down before the end", "shutting_down"))
+        return True
+
+    def _report(self) -> None:
+        """Logs the work since the last report, if there was any."""
+        totals = self.service.metrics.totals
+        new = {name: total - self._reported[name] for name, total in totals.items()}
+        self._reported = dict(totals)
+        if (problem := self.service.health.problem) is not None:
+            _log.error("%s", problem)
+        elif any(new.values()):
+            line = (
+                f"{new['prompt_tokens']:,} prompt tokens ({new['prefix_cache_hits']:,} cached), "
+                f"{new['generation_tokens']:,} generated, {self.service.places.taken} under way"
+            )
+            if trees := new["spec_decode_num_drafts"]:
+                length = 1 + new["spec_decode_num_accepted_tokens"] / trees
+                line += f", acceptance length {length:.2f}"
+            _log.info("%s %s", time.strftime("%F %T"), line)
