@@ -13,6 +13,7 @@ from kdtree_jax.errors import UserError, blaming
 from kdtree_jax.inputs import Prompt, is_list_of_conversations, prompt_list
 from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.locate import ModelName
+from kdtree_jax.loading.new_weights import WeightSource
 from kdtree_jax.text.messages import Message
 from kdtree_jax.text.tools.declarations import Tool
 from kdtree_jax.text.transcript import Piece
@@ -182,6 +183,20 @@ class LLM:
             messages, params, thinking, tools=tools, chat_template_kwargs=chat_template_kwargs
         )
         return (event for event in self._client.stream([request]) if isinstance(event, Piece))
+
+    def update_weights(
+        self, source: WeightSource | None = None, *, draft: WeightSource | None = None
+    ) -> None:
+        """Replaces weights of the target, the drafter or both, and empties the prefix cache.
+
+        It waits for the requests that are under way. If it fails midway, requests are refused until
+        another update has replaced all that this one meant to.
+
+        Args:
+            source, draft: a folder, or a mapping from some of the model's Hugging Face tensor
+                names to numpy, JAX or PyTorch arrays.
+        """
+        self._client.weight_updates.update(source, draft)
 
     def warm_up(self) -> None:
         """Compiles and runs every program that requests can need, so that none waits later."""

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from kdtree_jax.client.completion import Completion
 from kdtree_jax.client.output import OutputProcessor
+from kdtree_jax.client.weight_updates import WeightUpdates
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.round import RoundResult
 from kdtree_jax.decode.weights import Weights
@@ -20,6 +21,8 @@ from kdtree_jax.engine.call import Call
 from kdtree_jax.engine.delta import Delta, NonFiniteLogitsError
 from kdtree_jax.engine.engine import Engine
 from kdtree_jax.engine.request import Request
+from kdtree_jax.layers.parameter import named_parameters
+from kdtree_jax.loading.stored import HEAD
 from kdtree_jax.text.transcript import Piece
 
 # Called after each of a request's rounds, with its number and that request's row of the result.
@@ -48,6 +51,10 @@ class EngineClient:
         self._observer = observer
         runner = config.make_runner(weights or config.blueprint.load(), with_trees=bool(observer))
         self.engine = Engine(runner, prefix_caching=config.prefix_caching)
+        has_own_head = HEAD in named_parameters(runner.weights.target)
+        self.weight_updates = WeightUpdates(
+            self.engine, config.blueprint, has_own_head=has_own_head
+        )
         weakref.finalize(self, self.engine.close, patient=False).atexit = False
 
     @property

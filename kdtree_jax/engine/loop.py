@@ -83,6 +83,7 @@ class EngineLoop:
         """`deliver` gets a caller and its deltas."""
         self.runner = runner
         self.counters = Counters()
+        self.refusal: Exception | None = None  # while set, every new request gets this error
         self.scheduler = self._new_scheduler()
         self._deliver = deliver
         self._decide = decide
@@ -102,6 +103,8 @@ class EngineLoop:
         sequence = Sequence.of(caller, index, prompt_ids, params, self.runner.inputs.max_model_len)
         self._sequences[caller][index] = sequence
         self.scheduler.add(sequence)
+        if self.refusal is not None:
+            self._fail([sequence], self.refusal)
 
     def abort(self, caller: int, index: int | None) -> None:
         """Ends one request, or all of a caller's. Only another host can still be reading them."""

@@ -1,7 +1,9 @@
 """Owns the device's arrays and the compiled programs, and turns plans into dispatches."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -27,6 +29,7 @@ from kdtree_jax.engine.steps import (
     StartStep,
     Step,
 )
+from kdtree_jax.layers.parameter import named_parameters, with_values
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
 
@@ -136,6 +139,27 @@ class ModelRunner:
     def run(self, step: Step, inputs: Any) -> Any:
         self.state, report = self.programs.run(step, self.state, inputs)
         return report
+
+    @contextmanager
+    def editing_weights(self) -> Iterator[dict[str, dict[str, jax.Array]]]:
+        """Yields the target's and the drafter's arrays by name, to be replaced by like ones.
+
+        Nothing else holds them meanwhile, so each is freed as soon as it is replaced.
+        """
+        arrays = {
+            model: {name: w[...] for name, w in named_parameters(vars(self.weights)[model]).items()}
+            for model in ("target", "drafter")
+        }
+        self._set_weights(jax.eval_shape(lambda weights: weights, self.weights))
+        try:
+            yield arrays
+        finally:
+            models = {name: with_values(vars(self.weights)[name], arrays[name]) for name in arrays}
+            self._set_weights(replace(self.weights, **models))
+
+    def _set_weights(self, weights: Weights) -> None:
+        self.weights = weights
+        self.programs.set_weights(weights)
 
     def reset(self) -> None:
         """After a failed step, which may have taken the donated arrays with it."""

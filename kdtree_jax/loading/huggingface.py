@@ -33,8 +33,8 @@ def expected_tensors(model: Loadable) -> dict[str, jax.ShapeDtypeStruct]:
     expected = {}
     for name, weight in named_parameters(model).items():
         published = {"int4_words": "int32", "bias": "float32"}.get(weight.role, "bfloat16")
-        struct = jax.ShapeDtypeStruct(_tensor_shape(weight), published)
-        for tensor in _tensor_names(model, name, weight):
+        struct = jax.ShapeDtypeStruct(tensor_shape(weight), published)
+        for tensor in tensor_names(model, name, weight):
             expected[tensor] = struct
             if weight.role == "int4_words":
                 expected[tensor.removesuffix("packed") + "shape"] = _SHAPE_RECORD
@@ -63,7 +63,7 @@ class HuggingFaceReader:
             places = self._open_shards()
         self._weights = named_parameters(self.model)
         self._stored = {
-            name: self._checked(weight, [places[t] for t in _tensor_names(model, name, weight)])
+            name: self._checked(weight, [places[t] for t in tensor_names(model, name, weight)])
             for name, weight in self._weights.items()
         }
 
@@ -109,7 +109,7 @@ class HuggingFaceReader:
     def _checked(self, weight: Parameter, places: list[Place]) -> list[Stored]:
         """One tensor, or one for each expert."""
         tensors: list[Stored] = []
-        shape = _tensor_shape(weight)
+        shape = tensor_shape(weight)
         for place in places:
             shard = self._files[place.name]
             where = f"{place.name} in {self._source.folder / shard}"
@@ -131,17 +131,17 @@ class HuggingFaceReader:
         return tensors
 
 
-def _is_stacked(weight: Parameter) -> bool:
+def is_stacked(weight: Parameter) -> bool:
     return weight.axes[0] == "experts"
 
 
-def _tensor_shape(weight: Parameter) -> tuple[int, ...]:
-    return weight.shape[1:] if _is_stacked(weight) else stored_shape(weight)
+def tensor_shape(weight: Parameter) -> tuple[int, ...]:
+    return weight.shape[1:] if is_stacked(weight) else stored_shape(weight)
 
 
-def _tensor_names(model: Loadable, name: str, weight: Parameter) -> Iterator[str]:
+def tensor_names(model: Loadable, name: str, weight: Parameter) -> Iterator[str]:
     tensor = model.tensor_name(name)
-    if _is_stacked(weight):
+    if is_stacked(weight):
         yield from (tensor.replace(".experts.", f".experts.{e}.") for e in range(weight.shape[0]))
     else:
         yield tensor

@@ -35,12 +35,12 @@ def match_names(
     checkpoint: str, model: Loadable, needed: Sequence[str], stored: Iterable[str]
 ) -> dict[str, Place]:
     """Where each needed tensor lies. Refuses a checkpoint that lacks one or has others."""
-    by_bare = _by_bare_name(checkpoint, model, stored)
+    by_bare = by_bare_name(checkpoint, model, stored)
     if ties_head(model):  # a saver keeps either one of two tied tensors
         for name, other in ((HEAD, EMBEDDING), (EMBEDDING, HEAD)):
             if other in by_bare:
                 by_bare.setdefault(name, by_bare[other])
-    places = {name: place for name in needed if (place := _find(bare(name), by_bare))}
+    places = {name: place for name in needed if (place := find_place(name, by_bare))}
     if missing := [name for name in needed if name not in places]:
         raise UserError(f"{checkpoint} lacks {_some(missing)}{_hint(missing[0], by_bare)}")
 
@@ -54,7 +54,7 @@ def match_names(
     return places
 
 
-def _by_bare_name(checkpoint: str, model: Loadable, stored: Iterable[str]) -> dict[str, str]:
+def by_bare_name(checkpoint: str, model: Loadable, stored: Iterable[str]) -> dict[str, str]:
     names: dict[str, str] = {}
     for name in stored:
         short = bare(name)
@@ -67,7 +67,8 @@ def _by_bare_name(checkpoint: str, model: Loadable, stored: Iterable[str]) -> di
     return names
 
 
-def _find(name: str, by_bare: dict[str, str]) -> Place | None:
+def find_place(tensor: str, by_bare: dict[str, str]) -> Place | None:
+    name = bare(tensor)
     if name in by_bare:
         return Place(by_bare[name])
     if not (expert := _EXPERT.fullmatch(name)):

@@ -54,7 +54,7 @@ def load_onto(reader: Reader, mesh: Mesh, label: str) -> Any:
             pending = disk.submit(next, arrays, None)
             name, array = item
             dtype = _device_dtype(array, weights[name], reader.model)
-            values[name] = _put(array, weights[name], dtype, mesh, devices)
+            values[name] = put_shards(array, weights[name], dtype, mesh, devices)
     return with_values(reader.model, values)
 
 
@@ -69,15 +69,22 @@ def _device_dtype(array: np.ndarray, weight: Parameter, model: Any) -> np.dtype:
     return weight.dtype
 
 
-def _put(
-    array: np.ndarray, weight: Parameter, dtype: np.dtype, mesh: Mesh, pool: ThreadPoolExecutor
+def put_shards(
+    array: np.ndarray,
+    weight: Parameter,
+    dtype: np.dtype,
+    mesh: Mesh,
+    pool: ThreadPoolExecutor,
+    *,
+    copy: bool = False,
 ) -> jax.Array:
+    """Without `copy`, a CPU device may keep the array's own memory."""
     sharding = sharding_of(weight, mesh)
     slices = sharding.addressable_devices_indices_map(weight.shape)
     rows = sharding.shard_shape(weight.shape)[0]
 
     def put_shard(device: Any) -> jax.Array:
-        shard = np.ascontiguousarray(array[slices[device]], dtype)
+        shard = np.array(array[slices[device]], dtype, order="C", copy=copy or None)
         if len(shard) < rows:  # this shard has the weight's padding
             shard = np.concatenate([shard, np.zeros((rows - len(shard), *shard.shape[1:]), dtype)])
         return jax.device_put(shard, device).block_until_ready()

@@ -29,11 +29,8 @@ def test_a_short_request_does_not_wait_for_another_callers_long_ones(llm, output
         with engines.held_after(3) as held:
             crowd = pool.submit(llm.generate, [[1], [2], [3]], replace(TWENTY, max_tokens=60))
             assert held.wait(60)
-            arrived, put = threading.Event(), inbox.put
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(inbox, "put", lambda command: put(command) or arrived.set())
+            with engines.arrival(inbox):
                 short = pool.submit(llm.generate, [PROMPTS[0]], replace(TWENTY, max_tokens=2))
-                assert arrived.wait(60)
         assert short.result()[0].token_ids == outputs[0][:2]
         assert [each.stats.preemptions for each in crowd.result()] == [0, 1, 0]
 

@@ -54,3 +54,13 @@ def held_after(steps):
             yield held
         finally:
             go.set()
+
+
+@contextmanager
+def arrival(inbox):
+    """Waits at its end until something has been put into the inbox."""
+    arrived, put = threading.Event(), inbox.put
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(inbox, "put", lambda command: put(command) or arrived.set())
+        yield
+        assert arrived.wait(60)

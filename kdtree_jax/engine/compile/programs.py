@@ -25,11 +25,14 @@ class Programs:
         self.compiled: dict[Step, Compiled] = {}
         self._on_gpu = weights.on_gpu
         self._replicated = NamedSharding(weights.mesh, PartitionSpec())
+        self.set_weights(weights)
+        self._state_shapes = self._shapes(state)
+        self._last_sent: tuple[np.ndarray, Array] | None = None
+
+    def set_weights(self, weights: Weights) -> None:
         # Flattening NNX modules on every call would take longer than a small model's round.
         # Rows carry the stop ids, so models that differ only in those share their programs.
         self._arrays, self._structure = jax.tree.flatten(replace(weights, stop_token_ids=()))
-        self._state_shapes = self._shapes(state)
-        self._last_sent: tuple[np.ndarray, Array] | None = None
 
     def start(self, step: Step, inputs: Any) -> Future[Compiled]:
         """Starts compiling for inputs like these. The result belongs in `compiled`."""

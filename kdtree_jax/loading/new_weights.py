@@ -1,0 +1,149 @@
+"""New values for a loaded model's weights, checked before any of them is used."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from functools import cached_property
+from os import PathLike
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from kdtree_jax.errors import UserError, quote
+from kdtree_jax.layers.parameter import named_parameters
+from kdtree_jax.loading.huggingface import is_stacked, tensor_names, tensor_shape
+from kdtree_jax.loading.locate import ModelName, Source, locate
+from kdtree_jax.loading.stored import EMBEDDING, HEAD, HasHead, check_stored, ties_head
+from kdtree_jax.loading.tensor_names import Place, by_bare_name, find_place
+from kdtree_jax.loading.transfer import open_checkpoint, with_progress
+from kdtree_jax.targets import read_target_config
+
+WeightSource = ModelName | Mapping[str, Any]
+# Saving a model again may change these, and none of them changes its logits.
+_HARMLESS = (
+    "stop_token_ids",
+    "max_positions",
+    "tensor_prefix",
+    "prediction_layers",
+    "tied_embeddings",
+)
+
+
+class Part(NamedTuple):
+    """A weight, or one expert's matrix of a weight that stacks them all."""
+
+    name: str
+    expert: int | None = None
+
+
+def open_new_weights(source: WeightSource, model: Any) -> "FromFolder | FromMapping":
+    """`model` is the loaded one as it was declared."""
+    if isinstance(source, Mapping):
+        return FromMapping(source, model)
+    if not isinstance(source, str | PathLike):
+        raise UserError(f"new weights must be a folder or a dict of arrays, got {quote(source)}")
+    return FromFolder(source, model)
+
+
+class FromFolder:
+    def __init__(self, name: ModelName, model: Any) -> None:
+        is_target = isinstance(model, HasHead)
+        source = locate(name, demo_part="target" if is_target else "drafter")
+        if is_target:
+            _check_same_config(source, model.config)
+        self._reader = open_checkpoint(source, model)
+        if self._reader.model is not model:
+            raise UserError(f"{source.name} has a head of its own, but the loaded one is tied")
+        self.parts = set(_all_parts(model))
+
+    def arrays(self) -> Iterator[tuple[Part, Any]]:
+        arrays = with_progress(self._reader.arrays(), self._reader.model, "Updating")
+        return ((Part(name), array) for name, array in arrays)
+
+
+class FromMapping:
+    """It reads each value twice and keeps none, so the mapping may load them lazily."""
+
+    def __init__(self, tensors: Mapping[str, Any], model: Any) -> None:
+        if not tensors or not all(isinstance(name, str) for name in tensors):
+            raise UserError("new weights must map one or more tensor names to arrays")
+        self._tensors = tensors
+        self._model = model
+        self._weights = named_parameters(model)
+        by_bare = by_bare_name("the mapping", model, tensors)
+        if ties_head(model) and HEAD not in self._weights and HEAD in by_bare:
+            self._check_head_is_tied(by_bare.pop(HEAD), by_bare.get(EMBEDDING))
+        # Each given tensor's parts. One that fuses the experts has many.
+        self._places: dict[str, list[tuple[Part, Place]]] = {}
+        for part, tensor in self._tensor_names.items():
+            if place := find_place(tensor, by_bare):
+                self._places.setdefault(place.name, []).append((part, place))
+        for name in by_bare.values():
+            if name not in self._places and not name.endswith(".weight_shape"):
+                raise UserError(f"the model has no weight {quote(name)}{self._hint(name)}")
+        for name, places in self._places.items():
+            self._check(name, *places[0])
+        self.parts = {part for places in self._places.values() for part, _ in places}
+
+    def arrays(self) -> Iterator[tuple[Part, Any]]:
+        for name, places in self._places.items():
+            array = _as_array(name, self._tensors[name])
+            for part, place in places:
+                if place.expert is None:
+                    yield part, array
+                else:
+                    rows = array.shape[1] // place.parts
+                    yield part, array[place.expert, place.part * rows : (place.part + 1) * rows]
+
+    @cached_property
+    def _tensor_names(self) -> dict[Part, str]:
+        weights = self._weights.items()
+        names = (each for name, w in weights for each in tensor_names(self._model, name, w))
+        return dict(zip(_all_parts(self._model), names, strict=True))
+
+    def _check(self, name: str, part: Part, place: Place) -> None:
+        weight = self._weights[part.name]
+        array = _as_array(name, self._tensors[name])
+        shape = tensor_shape(weight)
+        if place.expert is not None:
+            shape = weight.shape[0], place.parts * shape[0], shape[1]
+        check_stored(name, array.shape, array.dtype, weight, shape)
+
+    def _check_head_is_tied(self, head: str, embedding: str | None) -> None:
+        """A tied model's state dict lists one array under both names."""
+        tables = (_as_array(name, self._tensors[name]) for name in (head, embedding) if name)
+        if embedding is None or not np.array_equal(*tables):
+            raise UserError(
+                f"{head} is tied to the embedding here, so it must come with it and equal it"
+            )
+
+    def _hint(self, name: str) -> str:
+        packed = any(weight.role == "int4_words" for weight in self._weights.values())
+        needs_packing = packed and ".experts." in name
+        return "; its experts are INT4, as weight_packed and weight_scale" if needs_packing else ""
+
+
+def _all_parts(model: Any) -> Iterator[Part]:
+    for name, weight in named_parameters(model).items():
+        experts: Any = range(weight.shape[0]) if is_stacked(weight) else [None]
+        yield from (Part(name, expert) for expert in experts)
+
+
+def _as_array(name: str, value: Any) -> Any:
+    """A view of numpy's, JAX's or PyTorch's array, wherever it lies."""
+    if hasattr(value, "detach"):
+        return jax.dlpack.from_dlpack(value.detach().contiguous())
+    if not isinstance(value, np.ndarray | jax.Array):
+        raise UserError(f"{name} must be an array, got {type(value).__name__}")
+    return value
+
+
+def _check_same_config(source: Source, loaded: Any) -> None:
+    """The programs are compiled for the loaded config, so another would be silently ignored."""
+    new = read_target_config(source.config())
+    for name in (field.name for field in fields(loaded) if field.name not in _HARMLESS):
+        if getattr(new, name, None) != getattr(loaded, name):
+            raise UserError(
+                f"{source.name}'s config differs from the loaded model's in {name}; "
+                "that needs a new LLM"
+            )

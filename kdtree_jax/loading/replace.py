@@ -1,0 +1,102 @@
+"""Replaces a loaded model's arrays one at a time, so that no second model is ever held."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from kdtree_jax.layers.parameter import (
+    Parameter,
+    declare,
+    named_parameters,
+    sharding_of,
+    with_values,
+)
+from kdtree_jax.loading.new_weights import Part
+from kdtree_jax.loading.transfer import put_shards
+
+
+class Replacer:
+    """Edits `arrays`, the model's by name. Shapes, dtypes and shardings stay as they are."""
+
+    def __init__(self, declared: Any, arrays: dict[str, Array], mesh: Mesh) -> None:
+        self._weights = named_parameters(declared)
+        self._arrays = arrays
+        self._mesh = mesh
+        self._preparable = {
+            ".".join(map(str, path)) + ".": module
+            for path, module in nnx.iter_modules(declared)
+            if hasattr(module, "prepared")
+        }
+
+    def replace(self, part: Part, value: Any) -> None:
+        weight = self._weights[part.name]
+        if part.name not in self._arrays:
+            self._replace_rearranged(part.name, self._placed(value, weight, weight.dtype))
+            return
+        old = self._arrays[part.name]
+        if part.expert is None:
+            _warn_if_narrowed(value, weight, old.dtype)
+            new = self._placed(value, weight, old.dtype)
+        else:
+            matrix = declare(weight.shape[1:], old.dtype, weight.axes[1:])
+            new = _with_expert(old, part.expert, self._placed(value, matrix, old.dtype))
+        self._arrays[part.name] = new
+        new.block_until_ready()
+
+    def _placed(self, value: Any, weight: Parameter, dtype: Any) -> Array:
+        """Always a copy, since the caller may go on to change or donate its own array."""
+        sharding = sharding_of(weight, self._mesh)
+        if isinstance(value, jax.Array) and value.devices() <= sharding.device_set:
+            if weight.padding:
+                value = jnp.pad(value, ((0, weight.padding), (0, 0)))
+            if value.is_fully_addressable == sharding.is_fully_addressable:
+                return jax.device_put(jnp.array(value, dtype, copy=True), sharding)
+        with ThreadPoolExecutor(len(self._mesh.local_devices)) as pool:
+            return put_shards(np.asarray(value), weight, dtype, self._mesh, pool, copy=True)
+
+    def _replace_rearranged(self, name: str, new: Array) -> None:
+        """For a weight that loading joined with others or cut up.
+
+        That only moves values about. So preparing its module with ones in its place, and zeros in
+        the other such weights, shows where its values went.
+        """
+        prefix = max((each for each in self._preparable if name.startswith(each)), key=len)
+        module = self._preparable[prefix]
+
+        def prepared(value: Array) -> dict[str, Array]:
+            values = {}
+            for inner, weight in named_parameters(module).items():
+                given = value if prefix + inner == name else self._arrays.get(prefix + inner)
+                place = sharding_of(weight, self._mesh)
+                zeros = partial(jnp.zeros, weight.shape, weight.dtype, device=place)
+                values[inner] = zeros() if given is None else given
+            made = named_parameters(with_values(module, values).prepared(self._mesh))
+            return {prefix + inner: made[inner][...] for inner in made.keys() - values.keys()}
+
+        places, values = prepared(jnp.ones_like(new)), prepared(new)
+        for made in sorted(values):  # in one order on every host
+            old = self._arrays[made]
+            merged = jax.device_put(jnp.where(places[made] != 0, values[made], old), old.sharding)
+            self._arrays[made] = merged.block_until_ready()
+
+
+@partial(jax.jit, donate_argnums=0)
+def _with_expert(stack: Array, expert: int, matrix: Array) -> Array:
+    return stack.at[expert].set(matrix)
+
+
+def _warn_if_narrowed(value: Any, weight: Parameter, dtype: Any) -> None:
+    """Loading narrows a router's weight if that rounds nothing, and the programs count on it."""
+    if dtype.itemsize < weight.dtype.itemsize and (value.astype(dtype) != value).any():
+        warnings.warn(
+            f"a router's new weights are rounded to {dtype}, in which the first ones were loaded",
+            stacklevel=1,
+        )
