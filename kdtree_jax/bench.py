@@ -9,6 +9,7 @@ import jax
 
 from kdtree_jax.benchmarks import (
     decode,
+    grammar,
     kernels,
     memory,
     overlap,
@@ -27,6 +28,7 @@ _ON_A_MODEL = {
     "round": round_times,
     "serving": serving,
     "server": server,
+    "grammar": grammar,
     "decode": decode,
     "pretrained": pretrained,
     "throughput": throughput,

@@ -90,6 +90,7 @@ class EngineConfig:
             pages=self.plan.pages,
             max_model_len=self.plan.max_model_len,
             with_trees=with_trees,
+            grammars=self.blueprint.grammars,
         )
 
     @property

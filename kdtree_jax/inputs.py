@@ -14,6 +14,8 @@ from kdtree_jax.errors import PromptTooLongError, UserError, quote, require_bool
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.text import Tokenizer
 from kdtree_jax.text.files import NO_TOKENIZER
+from kdtree_jax.text.grammar.build import build_grammar
+from kdtree_jax.text.grammar.tool_choice import CallRules, ToolChoice, call_rules
 from kdtree_jax.text.messages import Message, text_messages
 from kdtree_jax.text.tools.declarations import Tool, check_tools
 
@@ -57,6 +59,43 @@ class InputProcessor:
         *,
         allow_special: bool = False,
     ) -> Request:
+        request = self._unconstrained(prompt, params, label, allow_special)
+        return self._constrained(request, CallRules())
+
+    def chat_request(
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams,
+        thinking: bool,
+        *,
+        tools: Sequence[Tool] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool | None = None,
+    ) -> Request:
+        label = "the conversation"
+        messages = text_messages(messages)
+        for index, role in enumerate(message["role"] for message in messages):
+            # Kimi's template takes a role that it does not know for the system's.
+            if not re.fullmatch("[a-z_]+", role):
+                raise UserError(f"message {index} has the role {quote(role)}; write it like 'user'")
+        tools = check_tools(tools)
+        rules = call_rules(tools, tool_choice, parallel_tool_calls)
+        # A template may leave out most of an assistant's turn.
+        shown = (message["content"] for message in messages if message["role"] != "assistant")
+        self._refuse_far_too_long(sum(map(len, shown)), label)
+        ids = self.require_tokenizer().apply_chat_template(
+            messages, thinking=thinking, tools=tools, chat_template_kwargs=chat_template_kwargs
+        )
+        if tools:
+            self.require_tokenizer().require_call_format()
+        callable_tools = () if tool_choice == "none" else tools
+        request = self._unconstrained(ids, params, label)._replace(chat=True, tools=callable_tools)
+        return self._constrained(request, rules)
+
+    def _unconstrained(
+        self, prompt: Prompt, params: SamplingParams, label: str, allow_special: bool = False
+    ) -> Request:
         allow_special = require_bool("allow_special", allow_special)
         self._token_ids(params.stop_token_ids, "each of stop_token_ids")
         self._token_ids(list(params.logit_bias or ()), "each id of logit_bias")
@@ -70,31 +109,23 @@ class InputProcessor:
         self.blueprint.check_context(min(len(ids) + params.max_tokens, self.max_model_len))
         return Request(ids, params)
 
-    def chat_request(
-        self,
-        messages: Sequence[Message],
-        params: SamplingParams,
-        thinking: bool,
-        *,
-        tools: Sequence[Tool] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> Request:
-        label = "the conversation"
-        messages = text_messages(messages)
-        for index, role in enumerate(message["role"] for message in messages):
-            # Kimi's template takes a role that it does not know for the system's.
-            if not re.fullmatch("[a-z_]+", role):
-                raise UserError(f"message {index} has the role {quote(role)}; write it like 'user'")
-        tools = check_tools(tools)
-        # A template may leave out most of an assistant's turn.
-        shown = (message["content"] for message in messages if message["role"] != "assistant")
-        self._refuse_far_too_long(sum(map(len, shown)), label)
-        ids = self.require_tokenizer().apply_chat_template(
-            messages, thinking=thinking, tools=tools, chat_template_kwargs=chat_template_kwargs
+    def _constrained(self, request: Request, rules: CallRules) -> Request:
+        params = request.params
+        if not params.constrains_answer and not rules.has_tools:
+            return request
+        if (compiler := self.blueprint.grammars) is None:
+            folder = self.blueprint.target_source.folder
+            raise UserError(f"{folder} {NO_TOKENIZER}, which json_schema and regex need")
+        if not compiler.stop_token_ids and not params.stop_token_ids:
+            raise UserError("this model has no stop token to end an answer; give stop_token_ids")
+        grammar = build_grammar(
+            compiler,
+            json_schema=None if params.json_schema is None else dict(params.json_schema),
+            regex=params.regex,
+            rules=rules,
+            chat_ids=request.prompt_ids if request.chat else None,
         )
-        if tools:
-            self.require_tokenizer().require_call_format()
-        return self.request(ids, params, label)._replace(chat=True, tools=tools)
+        return request._replace(grammar=grammar)
 
     def _encode(self, text: str, label: str, allow_special: bool) -> list[int]:
         self._refuse_far_too_long(len(text), label)
@@ -103,7 +134,7 @@ class InputProcessor:
             warnings.warn(
                 f"a prompt holds the control string {control[0]}, which is encoded as text; if "
                 "the prompt is already templated, pass allow_special=True (--allow-special)",
-                stacklevel=4,
+                stacklevel=5,
             )
         return tokenizer.encode(text, allow_special=allow_special)
 

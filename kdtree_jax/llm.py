@@ -14,6 +14,7 @@ from kdtree_jax.inputs import Prompt, is_list_of_conversations, prompt_list
 from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.locate import ModelName
 from kdtree_jax.loading.new_weights import WeightSource
+from kdtree_jax.text.grammar.tool_choice import ToolChoice
 from kdtree_jax.text.messages import Message
 from kdtree_jax.text.tools.declarations import Tool
 from kdtree_jax.text.transcript import Piece
@@ -139,6 +140,8 @@ class LLM:
         thinking: bool = True,
         *,
         tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         sampling_params: Sampling | None = None,
     ) -> Any:
@@ -149,12 +152,20 @@ class LLM:
         Args:
             messages: the conversation, as OpenAI's clients write it, or a list of them.
             tools: the functions that the model may call, in OpenAI's form.
+            tool_choice: "auto" (the default), "none", "required", or one function, as in
+                `{"type": "function", "function": {"name": ...}}`. A call always fits its tool.
+            parallel_tool_calls: False allows at most one call.
             chat_template_kwargs: variables for the template, such as Kimi's `preserve_thinking`.
         """
         batched = is_list_of_conversations(messages)
         conversations: Any = messages if batched else [messages]
         each = one_for_each(_either(params, sampling_params), len(conversations))
-        options: Any = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+        options: Any = {
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
         requests = []
         for index, pair in enumerate(zip(conversations, each, strict=True)):
             with blaming(f"conversation {index}") if batched else nullcontext():
@@ -169,6 +180,8 @@ class LLM:
         thinking: bool = True,
         *,
         tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         sampling_params: SamplingParams | None = None,
     ) -> Iterator[Piece]:
@@ -180,7 +193,13 @@ class LLM:
             raise UserError("stream_chat takes one conversation; use chat for several")
         params = _for_a_stream(_either(params, sampling_params))
         request = self._config.inputs.chat_request(
-            messages, params, thinking, tools=tools, chat_template_kwargs=chat_template_kwargs
+            messages,
+            params,
+            thinking,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template_kwargs=chat_template_kwargs,
         )
         return (event for event in self._client.stream([request]) if isinstance(event, Piece))
 

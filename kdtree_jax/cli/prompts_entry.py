@@ -12,22 +12,29 @@ from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, blaming, quote, require_choice, require_shallow
+from kdtree_jax.text.grammar.response_format import schema_of
 
 SETTINGS = [field.name for field in fields(SamplingParams)]
 PROMPT_TYPES = {"prompt": str, "messages": list, "prompt_ids": list}
-_CHAT_OPTIONS = "tools", "chat_template_kwargs"
+_CHAT_OPTIONS = "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"
 _SYNONYMS = {"prompt_token_ids": "prompt_ids", "max_completion_tokens": "max_tokens"}
 # Other engines' settings, with the value at which each does nothing. Any other value is refused,
 # since passing it through would look like obeying it.
 _NEUTRAL = {
     "best_of": 1,
-    "response_format": {"type": "text"},
-    "tool_choice": "auto",
-    "parallel_tool_calls": True,
     "echo": False,
     "stream": False,
 }
-KEYS = [*PROMPT_TYPES, "id", *SETTINGS, *_CHAT_OPTIONS, *_SYNONYMS, *_NEUTRAL, "top_logprobs"]
+KEYS = [
+    *PROMPT_TYPES,
+    "id",
+    *SETTINGS,
+    *_CHAT_OPTIONS,
+    *_SYNONYMS,
+    *_NEUTRAL,
+    "top_logprobs",
+    "response_format",
+]
 # Names that are spelled unlike ours, but surely mean to set something.
 _MEANT = {
     **dict.fromkeys(["max_new_tokens", "max_output_tokens", "max_length"], "max_tokens"),
@@ -90,11 +97,23 @@ def make_entry(where: str, record: Any, defaults: SamplingParams) -> Entry:
                 f"{kind} must be a non-empty {'string' if kind == 'prompt' else 'list'}"
             )
         kind = "raw" if openai and kind == "prompt" else kind
-        chat_options = {key: given[key] for key in _CHAT_OPTIONS if given.get(key)}
+        chat_options = _chat_options(given)
         if chat_options and kind not in ("prompt", "messages"):
             raise UserError(f"{next(iter(chat_options))} needs messages")
+        schema = schema_of(given.get("response_format"))
+        if schema is not None and given.setdefault("json_schema", schema) != schema:
+            raise UserError("response_format and json_schema differ; give one")
         params = replace(defaults, **{key: _whole(given[key]) for key in SETTINGS if key in given})
         return Entry(where, given.get("id"), kind, prompt, params, chat_options, extra)
+
+
+def _chat_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out those that do nothing, so that they do not make a chat of a plain prompt."""
+    options = {key: given[key] for key in _CHAT_OPTIONS if given.get(key, {}) not in ({}, [])}
+    if "tools" not in options and options.get("tool_choice", "auto") in ("auto", "none"):
+        options.pop("tool_choice", None)
+        options.pop("parallel_tool_calls", None)
+    return options
 
 
 def _from_openai(record: dict[str, Any]) -> dict[str, Any]:

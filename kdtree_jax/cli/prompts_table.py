@@ -18,7 +18,7 @@ _DELIMITERS = ",;\t|"  # spreadsheets use semicolons where the comma is the deci
 _NO_DELIMITER = "\0"  # which no text holds, so each row is one cell
 _EXCEL_HINT = re.compile(r"sep=(.)\n")
 _HEADER_WITHIN = 20  # rows
-_TEXT_COLUMNS = "prompt", "id"
+_TEXT_COLUMNS = "prompt", "id", "regex"
 _INTEGER_COLUMNS = "max_tokens", "top_k", "seed"
 # Not 1.000, which may be a thousand, nor 1.23457E+11, which has lost digits.
 _INTEGER = re.compile(r"-?\d+(\.00?)?")

@@ -188,5 +188,7 @@ def _request_hash(request: Request) -> str:
     settings = {
         key: value for key, value in asdict(request.params).items() if value != defaults[key]
     }
+    if request.grammar is not None:  # tool_choice shows only here, as does a schema's order
+        settings["grammar"] = request.grammar.lark
     asked = json.dumps([request.prompt_ids, settings], sort_keys=True)
     return hashlib.sha256(asked.encode()).hexdigest()[:16]

@@ -28,6 +28,8 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--stop-token-ids", type=token_ids, default=(), metavar="1,2,3")
     add("--ignore-eos", action="store_true", help="go on past the model's own stop tokens")
     add("--cache-salt", help="requests share cached pages only under the same salt")
+    add("--json-schema", type=json_object, metavar="JSON", help="the answer is JSON that fits this")
+    add("--regex", help="the answer matches this, as a whole")
 
 
 def json_object(text: str) -> Any:

@@ -17,17 +17,20 @@ def choose_tokens(
     positions: Int32[Array, "B Q"],
     rows: Rows,
     tree: Tree | None = None,
+    barred: Int32[Array, "B Q words"] | None = None,
 ) -> Choice:
     """`positions` are the chosen tokens' own. Code for settings that `rows` lacks is left out."""
     runtime = target.runtime
     logits = target.logits(hidden)
-    edited = edit_logits(logits, rows, tree, runtime)
+    edited = edit_logits(logits, rows, tree, runtime, barred)
     if rows.sampler is None:
         return Choice(*greedy_tokens(edited, runtime), logprobs=None)
     choice = sample_tokens(edited, positions, rows.sampler, runtime)
-    if rows.edits is None:
+    if rows.edits is None and barred is None:
         return choice
     # Reported log-probabilities are the target's, from before the edits.
+    if rows.edits is None:
+        return choice._replace(logprobs=score_tokens(logits, choice.tokens, 1, runtime).logprobs)
     return Choice(
         choice.tokens, choice.valid, *score_tokens(logits, choice.tokens, MAX_TOP_LOGPROBS, runtime)
     )

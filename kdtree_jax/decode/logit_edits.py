@@ -14,13 +14,24 @@ from pallas_kernels import Tree
 
 
 def edit_logits(
-    logits: Float32[Array, "B Q vocab_shard"], rows: Rows, tree: Tree | None, runtime: Runtime
+    logits: Float32[Array, "B Q vocab_shard"],
+    rows: Rows,
+    tree: Tree | None,
+    runtime: Runtime,
+    barred: Int32[Array, "B Q words"] | None = None,
 ) -> Float32[Array, "B Q vocab_shard"]:
-    """In vLLM's order. Without a tree, Q is 1. Neutral settings change no bit."""
+    """In vLLM's order. Without a tree, Q is 1. Neutral settings change no bit.
+
+    `barred` has a bit for each token that a grammar forbids after a node, lowest bit first.
+    """
     edits = rows.edits
-    if edits is None:
+    if edits is None and barred is None:
         return logits
     shard = _Shard(logits.shape[-1], runtime)
+    if barred is not None:
+        logits += jnp.where(shard.bits(barred), -jnp.inf, 0)  # adding keeps a NaN in sight
+    if edits is None:
+        return logits
     logits += shard.totals(edits.bias_ids, edits.bias_values)[:, None]
 
     depths = 0 if tree is None else tree.node_depths
@@ -55,6 +66,10 @@ class _Shard:
         zeros = jnp.zeros((len(token_ids), self.width), jnp.result_type(values))
         rows = jnp.arange(len(token_ids))[:, None]
         return zeros.at[rows, self.columns(token_ids)].add(values, mode="drop")
+
+    def bits(self, words: Int32[Array, "B Q words"]) -> Bool[Array, "B Q vocab_shard"]:
+        token_ids = self.first_id + jnp.arange(self.width, dtype=jnp.int32)
+        return (words.take(token_ids // 32, 2, mode="clip") >> (token_ids % 32)) & 1 == 1
 
     def part_of(self, table: Bool[Array, "B vocabulary"]) -> Bool[Array, "B vocab_shard"]:
         padded = jnp.pad(table, ((0, 0), (0, self._shards * self.width - table.shape[1])))

@@ -16,6 +16,7 @@ from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Caches, Weights
 from kdtree_jax.layers.cache import NO_PAGE, AttentionMetadata
 from kdtree_jax.layers.sampler import Choice
+from kdtree_jax.targets.protocol import TargetPass
 from pallas_kernels import Tree, accept_tree, build_tree
 from pallas_kernels.attention.geometry import PAGE_SIZE
 from pallas_kernels.trees import PAD
@@ -79,30 +80,71 @@ def _catch_up(
     ), None
 
 
+class LiveRows(NamedTuple):
+    rows: Rows  # an idle row's length is 0 here, so that it reads no page
+    running: Bool[Array, "B"]
+
+
+# Each node's choice, and its entries and taps by layer.
+PerNode = tuple[Choice, Sequence[Float[Array, "B Q width"]], Sequence[Float[Array, "B Q hidden"]]]
+# The rows, the result, and the path's taps.
+Outcome = tuple[Rows, RoundResult, Sequence[Float[Array, "B N hidden"]]]
+
+
 def _round(
     shape: TreeShape, postponed: bool, weights: Weights, caches: Caches, rows: Rows
-) -> tuple[Caches, tuple[Rows, RoundResult, Sequence[Float[Array, "B N hidden"]]]]:
-    """Also returns the path's taps. If `postponed`, the drafter's cache does not get them."""
-    target = weights.target
-    backend = target.runtime.kernel_backend
-    running = (rows.status == Status.RUNNING) & _has_pages(rows, shape.longest_path)
-    lengths = jnp.where(running, rows.lengths, 0)  # so that an idle row reads no page
-
-    with jax.named_scope("draft"):
-        log_probs, token_ids = _draft(shape, weights, caches, rows._replace(lengths=lengths))
-    with jax.named_scope("build"):
-        roots = jnp.take_along_axis(rows.tokens, lengths[:, None], 1)[:, 0]
-        tree = build_tree(log_probs, token_ids, roots, budget=shape.budget, backend=backend)
+) -> tuple[Caches, Outcome]:
+    live = live_rows(rows, shape)
+    tree = draft_tree(shape, weights, caches, live)
+    out = verify(weights, caches, live, tree)
     with jax.named_scope("verify"):
-        node_ids = jnp.where(running[:, None], tree.node_token_ids, PAD)
-        metadata = AttentionMetadata(rows.page_table, lengths, tree.node_depths, tree.visibility)
-        out = target(node_ids, caches.target, metadata, weights.tap_ids)
-        choice = choose_tokens(target, out.hidden, metadata.positions + 1, rows, tree)
+        positions = live.rows.lengths[:, None] + tree.node_depths + 1
+        choice = choose_tokens(weights.target, out.hidden, positions, rows, tree)
+    per_node = choice, out.kv, out.taps
+    return accept_and_commit(shape, weights, caches, rows, live.running, tree, per_node, postponed)
+
+
+def live_rows(rows: Rows, shape: TreeShape) -> LiveRows:
+    running = (rows.status == Status.RUNNING) & _has_pages(rows, shape.longest_path)
+    return LiveRows(rows._replace(lengths=jnp.where(running, rows.lengths, 0)), running)
+
+
+def draft_tree(shape: TreeShape, weights: Weights, caches: Caches, live: LiveRows) -> Tree:
+    rows = live.rows
+    backend = weights.target.runtime.kernel_backend
+    with jax.named_scope("draft"):
+        log_probs, token_ids = _draft(shape, weights, caches, rows)
+    with jax.named_scope("build"):
+        roots = jnp.take_along_axis(rows.tokens, rows.lengths[:, None], 1)[:, 0]
+        return build_tree(log_probs, token_ids, roots, budget=shape.budget, backend=backend)
+
+
+def verify(weights: Weights, caches: Caches, live: LiveRows, tree: Tree) -> TargetPass:
+    rows = live.rows
+    with jax.named_scope("verify"):
+        node_ids = jnp.where(live.running[:, None], tree.node_token_ids, PAD)
+        metadata = AttentionMetadata(
+            rows.page_table, rows.lengths, tree.node_depths, tree.visibility
+        )
+        return weights.target(node_ids, caches.target, metadata, weights.tap_ids)
+
+
+def accept_and_commit(
+    shape: TreeShape,
+    weights: Weights,
+    caches: Caches,
+    rows: Rows,
+    running: Bool[Array, "B"],
+    tree: Tree,
+    per_node: PerNode,
+    postponed: bool = False,
+) -> tuple[Caches, Outcome]:
+    """If `postponed`, the drafter's cache does not get the path's taps."""
+    backend = weights.target.runtime.kernel_backend
     with jax.named_scope("accept"):
-        accepted = accept_tree(tree, choice.tokens, backend=backend)
+        accepted = accept_tree(tree, per_node[0].tokens, backend=backend)
         path = accepted.accepted_path[:, : shape.longest_path]
     with jax.named_scope("commit"):
-        per_node = choice, out.kv, out.taps
         proposed, target_kv, taps = jax.tree.map(partial(_on_path, path), per_node)
         offered = jnp.where(running, accepted.commit_len, 0)
         rows, counts = emit(rows, proposed, offered)

@@ -1,5 +1,6 @@
 """What a request asks of the decode loop."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,8 +21,8 @@ _NUMBERS = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens"),
 )
 _STATIC = (
-    *("stop", "logprobs", "prompt_logprobs", "n", "cache_salt"),
-    *("_lacks_seed", "_edits_logits", "_top_logprobs"),
+    *("stop", "logprobs", "prompt_logprobs", "n", "cache_salt", "regex"),
+    *("_lacks_seed", "_edits_logits", "_top_logprobs", "_schema_text"),
 )
 
 
@@ -50,6 +51,8 @@ class SamplingParams:
         logit_bias: is added to the logits of some token ids.
         min_tokens: nothing stops the output before it has this many tokens.
         cache_salt: requests share cached pages only under the same salt.
+        json_schema: the answer is JSON that fits this schema. A chat's reasoning is left free.
+        regex: the answer matches this, as a whole.
     """
 
     max_tokens: int | Any = 256  # None is taken too, and kept as the largest int32
@@ -70,6 +73,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
     min_tokens: int = 0
     cache_salt: str | None = None
+    json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
+    regex: str | None = None
 
     def __post_init__(self) -> None:
         scores = checks.require_logprobs("prompt_logprobs", self.prompt_logprobs)
@@ -97,7 +102,14 @@ class SamplingParams:
             logit_bias=checks.require_logit_bias(self.logit_bias),
             min_tokens=require_int("min_tokens", self.min_tokens, 0, max_tokens),
             cache_salt=checks.require_salt(self.cache_salt),
+            regex=checks.require_regex(self.regex),
+            _schema_text=checks.require_schema(self.json_schema),  # jit needs it hashable
         )
+        self._copy_schema()
+        if self.json_schema is not None and self.regex is not None:
+            raise UserError("json_schema and regex cannot both be set; give one")
+        if self.ignore_eos and self.constrains_answer:
+            raise UserError("ignore_eos would run past the end of a json_schema or regex; drop it")
         # Under jit the numbers are tracers, so what depends on their values is settled here.
         penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1
         vars(self).update(
@@ -105,6 +117,13 @@ class SamplingParams:
             _edits_logits=any([*penalties, self.logit_bias, self.min_tokens]),
             _top_logprobs=_alternatives(self.logprobs),
         )
+
+    def _copy_schema(self) -> None:
+        vars(self)["json_schema"] = json.loads(vars(self)["_schema_text"])
+
+    @property
+    def constrains_answer(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
 
     @property
     def edits_logits(self) -> bool:
@@ -139,6 +158,7 @@ class SamplingParams:
         if isinstance(seed, tuple) and all(isinstance(word, np.uint32) for word in seed):
             seed = int(seed[0]) | int(seed[1]) << 32
         vars(params).update(zip(_NUMBERS + _STATIC, (*numbers, *static), strict=True), seed=seed)
+        params._copy_schema()
         return params
 
     def check_pure(self) -> None:
@@ -150,6 +170,8 @@ class SamplingParams:
             "prompt_logprobs": self.prompt_logprobs,
             "n above 1": self.n > 1,
             "cache_salt": self.cache_salt,
+            "json_schema": self.json_schema is not None,
+            "regex": self.regex is not None,
         }
         for name, is_set in needs_a_host.items():
             if is_set:

@@ -1,10 +1,11 @@
 """Checks one setting of a request, and gives it in its one form. Every error names it."""
 
+import json
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from kdtree_jax.errors import UserError, python_scalar, quote, require_int
+from kdtree_jax.errors import UserError, python_scalar, quote, require_int, require_shallow
 
 INT32_MAX = 2**31 - 1
 MAX_STOPS = 256
@@ -72,6 +73,23 @@ def require_logit_bias(value: Any) -> dict[int, float] | None:
             raise UserError(f"logit_bias has the id {token_id} twice")
         biases[token_id] = require_number("each value of logit_bias", bias, -_MAX_BIAS, _MAX_BIAS)
     return biases
+
+
+def require_regex(value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str) and value):
+        raise UserError(f"regex must be a non-empty string, got {quote(value)}")
+    return value
+
+
+def require_schema(value: Any) -> str:
+    """As JSON, in which None is null."""
+    if not isinstance(value, dict | None):
+        raise UserError(f"json_schema must be a dict, got {quote(value)}")
+    require_shallow("json_schema", value)
+    try:
+        return json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"json_schema is not JSON: {error}") from None
 
 
 def require_salt(value: Any) -> str | None:

@@ -23,8 +23,10 @@ class BatchPolicy:
         """`rows` of the running sequences decode in this step. The others will soon."""
         ready = self._runner.ready
         mode = max(Mode.of(sequence.params) for sequence in running)
-        ideal = Batch(self._runner.buckets.batch_for(len(running)), mode)
-        fitting = [batch for batch in ready if batch.size >= rows and batch.mode >= mode]
+        masked = any(sequence.matcher and sequence.decoding for sequence in running)
+        ideal = Batch(self._runner.buckets.batch_for(len(running)), mode, masked)
+        alike = (batch for batch in ready if batch.masked == masked)
+        fitting = [batch for batch in alike if batch.size >= rows and batch.mode >= mode]
         patience = max(self._runner.last_compile_seconds, _LEAST_PATIENCE_SECONDS)
         none_holds_all = all(batch.size < ideal.size for batch in fitting)
         self._oversized = ideal not in ready

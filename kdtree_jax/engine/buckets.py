@@ -56,6 +56,7 @@ class Batch(NamedTuple):
 
     size: int
     mode: Mode
+    masked: bool = False  # whether a row has a grammar
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,11 @@ class Buckets:
         """The smallest tree is always on offer."""
         larger = (s for s in self.shapes[2:] if batch * (s.budget + 1) <= _MOST_USEFUL_NODES)
         return *self.shapes[:2], *larger
+
+    @property
+    def masked_shape(self) -> TreeShape:
+        """Rounds under a grammar have only the smallest tree, which keeps their programs few."""
+        return self.shapes[:2][-1]
 
     def tiles_for(self, live: int) -> int:
         return next(tiles for tiles in self.prefill_tiles if tiles >= live)

@@ -6,8 +6,7 @@ from concurrent.futures import wait
 from dataclasses import asdict, replace
 from typing import Any
 
-from kdtree_jax.decode.sampling_params import SamplingParams
-from kdtree_jax.engine.commands import Abort, Submit
+from kdtree_jax.engine.commands import Abort, Submit, Submitted
 from kdtree_jax.engine.engine import PATIENCE_SECONDS, Engine
 from kdtree_jax.engine.inbox import Deliver, Outbox
 from kdtree_jax.engine.request import Request
@@ -31,7 +30,7 @@ class Call:
         """Each is one sample, as `Request.samples` gives them."""
 
         def describe() -> Any:
-            return [(request.prompt_ids, asdict(request.params)) for request in requests]
+            return [(each.prompt_ids, asdict(each.params), each.grammar) for each in requests]
 
         def command(caller: int) -> Submit:
             self._caller = caller
@@ -59,7 +58,7 @@ class Call:
         if settle and self._on_every_host and engine.hosts.job and not engine.in_engine_thread:
             wait([self._outbox.done], PATIENCE_SECONDS)
 
-    def _settled(self, requests: Sequence[Request]) -> Iterator[tuple[list[int], SamplingParams]]:
+    def _settled(self, requests: Sequence[Request]) -> Iterator[Submitted]:
         """Draws missing seeds. Without prefix caching, each prompt gets a salt of its own."""
         for index, request in enumerate(requests, self._submitted):
             changes: dict[str, Any] = {}
@@ -70,4 +69,5 @@ class Call:
             yield (
                 request.prompt_ids,
                 replace(request.params, **changes) if changes else request.params,
+                request.grammar,
             )

@@ -4,12 +4,15 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.text.grammar.grammar import Grammar
+
+Submitted = tuple[list[int], SamplingParams, Grammar | None]
 
 
 class Submit(NamedTuple):
     caller: int
     first_index: int
-    requests: list[tuple[list[int], SamplingParams]]  # each has its seed
+    requests: list[Submitted]  # each has its seed
 
 
 class Abort(NamedTuple):
@@ -35,16 +38,20 @@ def to_json(commands: list[Command]) -> list[Any]:
     def fields(command: Command) -> list[Any]:
         if not isinstance(command, Submit):
             return list(command)
-        return [*command[:2], [(ids, asdict(params)) for ids, params in command.requests]]
+        requests = [(ids, asdict(params), grammar) for ids, params, grammar in command.requests]
+        return [*command[:2], requests]
 
     return [[type(command).__name__, *fields(command)] for command in commands]
 
 
 def from_json(records: list[Any]) -> list[Command]:
+    def request(ids: list[int], params: dict[str, Any], grammar: list[Any] | None) -> Submitted:
+        return ids, SamplingParams(**params), None if grammar is None else Grammar(*grammar)
+
     def command(name: str, *fields: Any) -> Command:
         if name != Submit.__name__:
             return _KINDS[name](*fields)
         caller, first_index, requests = fields
-        return Submit(caller, first_index, [(ids, SamplingParams(**p)) for ids, p in requests])
+        return Submit(caller, first_index, [request(*each) for each in requests])
 
     return [command(*record) for record in records]

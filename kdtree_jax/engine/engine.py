@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import count
+from itertools import count, product, starmap
 from typing import Any
 
 from kdtree_jax.engine import commands
@@ -60,9 +60,11 @@ class Engine:
         """Compiles and runs every program that traffic can need."""
 
         def warm_up(loop: EngineLoop) -> None:
-            batches = [
-                Batch(size, mode) for size in loop.runner.buckets.batch_sizes for mode in Mode
-            ]
+            grammars = loop.runner.grammars
+            if grammars is not None:
+                grammars.index_vocabulary()
+            kinds = (False,) if grammars is None else (False, True)
+            batches = starmap(Batch, product(loop.runner.buckets.batch_sizes, Mode, kinds))
             loop.runner.prepare(batches, scoring=True, progress=self.hosts.leads)
             loop.runner.rehearse()
 
@@ -188,6 +190,7 @@ class Engine:
         if (job := self.hosts.job) is not None and not isinstance(error, EngineClosedError):
             error = job.fail(f"{type(error).__name__}: {error}")
         self.inbox.shut(error)
+        self.loop.compile_queue.close()
         if self._watchdog is not None:
             self._watchdog.stop()
         if isinstance(error, EngineClosedError):

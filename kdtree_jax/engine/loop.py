@@ -21,6 +21,7 @@ from kdtree_jax.engine.batching import BatchPolicy
 from kdtree_jax.engine.buckets import Batch, Mode
 from kdtree_jax.engine.budget import BudgetPolicy, Workload, pacing_rows, workload_of
 from kdtree_jax.engine.delta import Delta, NonFiniteLogitsError
+from kdtree_jax.engine.grammars import CompileQueue, Decide, tree_masks
 from kdtree_jax.engine.model_runner import ModelRunner
 from kdtree_jax.engine.pipeline import Pipeline
 from kdtree_jax.engine.plan import StepPlan
@@ -29,6 +30,7 @@ from kdtree_jax.engine.scheduler import Scheduler
 from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.engine.steps import DecodeStep
 from kdtree_jax.layers.embed_head import Scores
+from kdtree_jax.text.grammar.grammar import Grammar
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
 _FINISH_REASONS: dict[int, str] = {
@@ -36,8 +38,6 @@ _FINISH_REASONS: dict[int, str] = {
     Status.LENGTH: "length",
     Status.NON_FINITE: "error",
 }
-# Gives process 0's result of a function, on every host.
-Decide = Callable[[Callable[[], list[int]]], list[int]]
 
 
 @dataclass
@@ -85,6 +85,7 @@ class EngineLoop:
         self.counters = Counters()
         self.refusal: Exception | None = None  # while set, every new request gets this error
         self.scheduler = self._new_scheduler()
+        self.compile_queue = CompileQueue(runner.grammars, decide)
         self._deliver = deliver
         self._decide = decide
         self._budgets = BudgetPolicy(
@@ -97,12 +98,22 @@ class EngineLoop:
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and not self._pipeline.steps
+        return self.scheduler.idle and not self._pipeline.steps and not self.compile_queue.pending
 
-    def add(self, caller: int, index: int, prompt_ids: list[int], params: SamplingParams) -> None:
+    def add(
+        self,
+        caller: int,
+        index: int,
+        prompt_ids: list[int],
+        params: SamplingParams,
+        grammar: Grammar | None = None,
+    ) -> None:
         sequence = Sequence.of(caller, index, prompt_ids, params, self.runner.inputs.max_model_len)
         self._sequences[caller][index] = sequence
-        self.scheduler.add(sequence)
+        if grammar is None:
+            self.scheduler.add(sequence)
+        else:
+            self.compile_queue.add(sequence, grammar)
         if self.refusal is not None:
             self._fail([sequence], self.refusal)
 
@@ -113,6 +124,8 @@ class EngineLoop:
         self._fail(chosen, RuntimeError("process 0 has dropped this request"))
 
     def step(self) -> None:
+        for sequence in self.compile_queue.take_ready(idle=self.scheduler.idle):
+            self.scheduler.add(sequence)
         was_idle = not self.scheduler.running
         plan = self.scheduler.schedule()
         if not any(map(self._needs_another_step, plan.decodes)):
@@ -150,8 +163,8 @@ class EngineLoop:
         return int(rate * sequence.passes_in_flight) < sequence.tokens_left
 
     def _send(self, plan: StepPlan, was_idle: bool) -> None:
-        size, mode, budget = self._decide(partial(self._choose, plan.decodes, was_idle))
-        batch = Batch(size, Mode(mode))
+        size, mode, masked, budget = self._decide(partial(self._choose, plan.decodes, was_idle))
+        batch = Batch(size, Mode(mode), bool(masked))
         scoring = any(sequence.tokens_to_score(page) for sequence, page in plan.tiles)
         if batch not in self.runner.ready or (scoring and not self.runner.can_score):
             # A step that ended while this compiles would seem to have taken no time.
@@ -159,7 +172,9 @@ class EngineLoop:
             self.runner.prepare([batch], scoring=scoring)
         if plan.tiles:
             self._pipeline.dispatch(partial(self._send_prefill, plan, batch.mode, scoring))
-        if plan.decodes:
+        if plan.decodes and batch.masked:
+            self._send_masked_round(plan.decodes, batch)
+        elif plan.decodes:
             self._pipeline.dispatch(partial(self._send_rounds, plan.decodes, batch, budget))
 
     def _choose(self, decodes: list[Sequence], was_idle: bool) -> list[int]:
@@ -167,7 +182,7 @@ class EngineLoop:
         running = self.scheduler.running
         batch = self._batches.choose(running, len(decodes), was_idle=was_idle)
         offered = [shape.budget for shape in self.runner.buckets.shapes_for(batch.size)]
-        if not decodes or len(offered) == 1:
+        if not decodes or batch.masked or len(offered) == 1:
             return [*batch, offered[0]]
         return [*batch, self._budgets.choose(_workload(batch, decodes), offered)]
 
@@ -193,6 +208,26 @@ class EngineLoop:
         for sequence in decodes:
             sequence.passes_in_flight += step.rounds
         return _Rounds(reports, list(map(_member, decodes)), step, _workload(batch, decodes), trees)
+
+    def _send_masked_round(self, decodes: list[Sequence], batch: Batch) -> None:
+        """The masks need every earlier token, so the host catches up during the verify pass."""
+        runner = self.runner
+        members = list(map(_member, decodes))
+        rows = runner.inputs.batch_rows(decodes, batch.size)
+        drafted = runner.draft_and_verify(rows, batch)
+        for sequence in decodes:
+            sequence.passes_in_flight += 1
+        while self._pipeline.steps:
+            self._read_oldest()
+
+        def commit() -> _Rounds:
+            live = {row: member.sequence for row, member in enumerate(members) if member.stayed}
+            masks = tree_masks(live, np.asarray(drafted), runner.inputs.vocab_size, self._decide)
+            reports, trees = runner.commit(rows, batch, masks)
+            step = DecodeStep(batch, runner.buckets.masked_shape, 1, trees is not None)
+            return _Rounds(reports, members, step, _workload(batch, decodes), trees)
+
+        self._pipeline.dispatch(commit)
 
     def _read_oldest(self) -> None:
         sent, _, seconds = self._pipeline.collect(lambda sent: sent.result.block_until_ready())
@@ -243,7 +278,7 @@ class EngineLoop:
         if budget:
             self.counters.drafted_rounds += report.uncut_rounds(list(live))
             self.counters.accepted_drafts += report.accepted_drafts(list(live))
-        if len(self.runner.buckets.shapes) == 1:
+        if len(self.runner.buckets.shapes) == 1 or sent.step.batch.masked:
             return
         left = {row: sequence.tokens_left for row, sequence in live.items()}
         rows = pacing_rows(left, others_wait=bool(self.scheduler.waiting))
@@ -258,12 +293,15 @@ class EngineLoop:
         finish_reason = _FINISH_REASONS.get(row.status)
         if not row.tokens and finish_reason is None:
             return
+        error = None
+        if row.status == Status.NON_FINITE:
+            error = sequence.grammar_error or _non_finite(len(sequence.token_ids))
         delta = rounds._replace(
             request=sequence.index,
             token_ids=row.tokens,
             scores=read_scores(row.scores) if sequence.params.logprobs else None,
             finish_reason=finish_reason,
-            error=_non_finite(len(sequence.token_ids)) if row.status == Status.NON_FINITE else None,
+            error=error,
             prefill_seconds=sequence.prefill_seconds,
             cached_tokens=sequence.cached_tokens,
             preemptions=sequence.preemptions,
@@ -286,7 +324,10 @@ class EngineLoop:
         self._flush()
 
     def _remove(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence)
+        if sequence in self.compile_queue.pending:
+            self.compile_queue.remove(sequence)
+        else:
+            self.scheduler.remove(sequence)
         del self._sequences[sequence.caller][sequence.index]
         if not self._sequences[sequence.caller]:
             del self._sequences[sequence.caller]

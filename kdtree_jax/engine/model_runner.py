@@ -16,21 +16,33 @@ from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine.buckets import Batch, Buckets, Mode
 from kdtree_jax.engine.compile.programs import Programs
+from kdtree_jax.engine.masked_steps import (
+    CommitStep,
+    DraftStep,
+    MaskedStep,
+    Masks,
+    Step,
+    VerifyStep,
+    Workspace,
+)
 from kdtree_jax.engine.plan import Start, Tile
 from kdtree_jax.engine.report import Reports
 from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.engine.step_inputs import StepInputs
 from kdtree_jax.engine.steps import (
+    BatchRows,
     CopyStep,
     DecodeStep,
     DeviceState,
     PrefillStep,
     ScoreStep,
     StartStep,
-    Step,
 )
 from kdtree_jax.layers.parameter import named_parameters, with_values
+from kdtree_jax.text.grammar.compiler import GrammarCompiler
 from pallas_kernels.attention.geometry import PAGE_SIZE
+
+_MASKED_START = StartStep(Mode.FULL, masked=True)  # one program serves every mode
 
 
 class ModelRunner:
@@ -42,7 +54,9 @@ class ModelRunner:
         pages: int,
         max_model_len: int,
         with_trees: bool = False,
+        grammars: GrammarCompiler | None = None,
     ) -> None:
+        self.grammars = grammars
         self.weights = weights
         self.buckets = buckets
         self.pages = pages
@@ -53,7 +67,8 @@ class ModelRunner:
             stop_token_ids=weights.stop_token_ids,
         )
         self.state = self._allocate()
-        self.programs = Programs(weights, self.state)
+        self.programs = Programs(weights)
+        self._workspaces: dict[int, Workspace] = {}  # of masked rounds, by batch size
         self.ready: set[Batch] = set()
         self.compile_seconds = self.last_compile_seconds = 0.0
         self.can_score = self.compiling = False
@@ -71,7 +86,10 @@ class ModelRunner:
             steps += map(ScoreStep, self.buckets.prefill_tiles)
         for batch in batches:
             steps.append(StartStep(batch.mode))
-            steps += [self.decode_step(batch, s) for s in self.buckets.shapes_for(batch.size)]
+            if batch.masked:
+                steps += [_MASKED_START, *self._masked_steps(batch)]
+            else:
+                steps += [self.decode_step(batch, s) for s in self.buckets.shapes_for(batch.size)]
         self.compile(steps, progress=progress)
         self.ready.update(batches)
         self.can_score |= scoring
@@ -86,7 +104,8 @@ class ModelRunner:
                 futures = {}
                 for step in missing:
                     self.on_progress()
-                    futures[step] = self.programs.start(step, self.inputs.idle(step))
+                    inputs = self.inputs.idle(step)
+                    futures[step] = self.programs.start(step, self._state_for(step), inputs)
                     bar.update()
                 for step, future in futures.items():
                     self.on_progress()
@@ -122,7 +141,8 @@ class ModelRunner:
         if tile.sequence is not start.sequence:
             pages = tile.sequence.pages[tile.page], start.sequence.pages[tile.page]
             self.run(CopyStep(), self.inputs.page_copy(*pages))
-        reports = self.run(StartStep(mode), self.inputs.new_row(start))
+        step = StartStep(mode) if start.sequence.matcher is None else _MASKED_START
+        reports = self.run(step, self.inputs.new_row(start))
         reports.copy_to_host_async()
         return reports
 
@@ -133,11 +153,30 @@ class ModelRunner:
         reports.copy_to_host_async()
         return reports, trees
 
+    def draft_and_verify(self, rows: BatchRows, batch: Batch) -> jax.Array:
+        """Returns the trees, which are ready long before the verify pass is done."""
+        draft, verify, _ = self._masked_steps(batch)
+        trees = self.run(draft, rows)
+        trees.copy_to_host_async()
+        self.run(verify, rows)
+        return trees
+
+    def commit(
+        self, rows: BatchRows, batch: Batch, masks: Masks
+    ) -> tuple[Reports, RoundResult | None]:
+        """Ends the round that `draft_and_verify` began."""
+        reports, trees = self.run(self._masked_steps(batch)[-1], (rows, masks))
+        reports.copy_to_host_async()
+        return reports, trees
+
     def decode_step(self, batch: Batch, shape: TreeShape) -> DecodeStep:
         return DecodeStep(batch, shape, self.buckets.rounds.at(shape.budget), self._with_trees)
 
     def run(self, step: Step, inputs: Any) -> Any:
-        self.state, report = self.programs.run(step, self.state, inputs)
+        state, report = self.programs.run(step, self._state_for(step), inputs)
+        if isinstance(step, MaskedStep):
+            state, self._workspaces[step.size] = state
+        self.state = state
         return report
 
     @contextmanager
@@ -165,11 +204,24 @@ class ModelRunner:
         """After a failed step, which may have taken the donated arrays with it."""
         for array in jax.tree.leaves(self.state):
             array.delete()  # two caches would not fit
+        self._workspaces.clear()
         self.state = self._allocate()
 
     def release(self) -> None:
         """Lets go of the device's memory, though others may still hold the runner."""
-        del self.state, self.weights, self.programs
+        del self.state, self.weights, self.programs, self._workspaces
+
+    def _masked_steps(self, batch: Batch) -> tuple[DraftStep, VerifyStep, CommitStep]:
+        shape = self.buckets.masked_shape
+        commit = CommitStep(batch.size, shape, batch.mode, self._with_trees)
+        return DraftStep(batch.size, shape), VerifyStep(batch.size, shape), commit
+
+    def _state_for(self, step: Step) -> Any:
+        if not isinstance(step, MaskedStep):
+            return self.state
+        if step.size not in self._workspaces:
+            self._workspaces[step.size] = Workspace.allocate(self.weights, step.size, step.shape)
+        return self.state, self._workspaces[step.size]
 
     def _allocate(self) -> DeviceState:
         target, mesh = self.weights.target, self.weights.mesh

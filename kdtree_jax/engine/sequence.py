@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.prefix_cache import first_hash, next_hash
 from kdtree_jax.layers.cache import pages_for
+from kdtree_jax.text.grammar.grammar import GrammarError
+from kdtree_jax.text.grammar.matcher import Matcher
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
 
@@ -17,6 +19,11 @@ class Sequence:
     prompt_length: int
     max_length: int  # of `token_ids`
     arrival: int = 0
+
+    # If it has a grammar:
+    matcher: Matcher | None = None  # it catches up with `token_ids` when a mask is due
+    mask_seconds: float = 0.0  # the time that it has left for masks
+    grammar_error: GrammarError | None = None
 
     # While it runs:
     slot: int | None = None

@@ -11,6 +11,8 @@ from kdtree_jax.decode.packed_prefill import Tiles
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.setting_checks import MAX_BIASES
 from kdtree_jax.decode.state import Rows, Status, edits_of, sampler_of
+from kdtree_jax.engine.grammars import no_masks, start_mask
+from kdtree_jax.engine.masked_steps import CommitStep, DraftStep, Step, VerifyStep
 from kdtree_jax.engine.plan import Start, Tile
 from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.engine.steps import (
@@ -22,7 +24,6 @@ from kdtree_jax.engine.steps import (
     PrefillStep,
     ScoreStep,
     StartStep,
-    Step,
 )
 from kdtree_jax.layers.cache import NO_PAGE, pages_for
 from pallas_kernels.attention.geometry import PAGE_SIZE
@@ -46,10 +47,18 @@ class StepInputs:
                 return self.next_ids([], step.tiles)
             case CopyStep():
                 return self.page_copy(0, NO_PAGE)
+            case StartStep(masked=True):
+                new = self.new_row(Start(_NOBODY, tile=0))
+                return new._replace(barred=no_masks(1, 1, self.vocab_size).barred)
             case StartStep():
                 return self.new_row(Start(_NOBODY, tile=0))
             case DecodeStep():
                 return self.batch_rows([], step.batch.size)
+            case DraftStep() | VerifyStep():
+                return self.batch_rows([], step.size)
+            case CommitStep():
+                masks = no_masks(step.size, step.shape.budget + 1, self.vocab_size)
+                return self.batch_rows([], step.size), masks
 
     def tiles(self, tiles: list[Tile], size: int) -> Tiles:
         token_ids: Any = np.full((size, PAGE_SIZE), PAD, np.int32)
@@ -78,6 +87,11 @@ class StepInputs:
         sequence = start.sequence
         tokens: Any = np.zeros((1, self.max_model_len), np.int32)
         tokens[0, : len(sequence.token_ids)] = sequence.token_ids
+        edits = edits_of(sequence.params, self.stop_token_ids, MAX_BIASES, np)
+        barred = None
+        if sequence.matcher is not None:
+            barred = start_mask(sequence, self.vocab_size)
+            edits = edits._replace(min_tokens=_array(0))  # its masks see to that
         row = Rows(
             tokens=tokens,
             lengths=_array([len(sequence.token_ids)]),
@@ -89,10 +103,10 @@ class StepInputs:
             status=_array([Status.PREFILL]),
             skips_draft=_array([False], bool),
             sampler=_as_one_row(sampler_of(sequence.params, np)),
-            edits=_as_one_row(edits_of(sequence.params, self.stop_token_ids, MAX_BIASES, np)),
+            edits=_as_one_row(edits),
         )
         slot = self.slots if sequence.slot is None else sequence.slot
-        return NewRow(_array([slot]), _array([start.tile]), row)
+        return NewRow(_array([slot]), _array([start.tile]), row, barred)
 
     def _stops(self, params: SamplingParams) -> Any:
         own = [] if params.ignore_eos else [i for i in self.stop_token_ids if i < self.vocab_size]

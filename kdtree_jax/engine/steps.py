@@ -83,6 +83,7 @@ class NewRow(NamedTuple):
     slot: Int32[Array, "1"]
     tile: Int32[Array, "1"]  # of the last prefill pass, with the row's last token
     row: Rows
+    barred: Int32[Array, "1 1 words"] | None = None  # by its grammar
 
 
 @dataclass(frozen=True)
@@ -90,12 +91,13 @@ class StartStep:
     """Chooses the token after a finished prefill, and puts the row in its slot."""
 
     mode: Mode
+    masked: bool = False
 
     def __call__(
         self, weights: Weights, state: DeviceState, new: NewRow
     ) -> tuple[DeviceState, Reports]:
         last = state.hidden[new.tile, (new.row.lengths - 1) % PAGE_SIZE][:, None]
-        inputs = last, _in_mode(new.row, self.mode)
+        inputs = last, _in_mode(new.row, self.mode), new.barred
         caches, choice = weights.run_sharded(_choose_next, state.caches, inputs)
         row, counts = emit(new.row, choice, offered=jnp.ones(1, jnp.int32))
         slots = jax.tree.map(partial(_scatter, new.slot), state.slots, row)
@@ -120,26 +122,35 @@ class DecodeStep:
     def __call__(
         self, weights: Weights, state: DeviceState, batch: BatchRows
     ) -> tuple[DeviceState, tuple[Reports, RoundResult | None]]:
-        slots = state.slots
-        rows = jax.tree.map(lambda field: field.take(batch.slots, 0, mode="clip"), slots)
-        status = jnp.where(batch.slots < len(slots.status), rows.status, jnp.int32(Status.IDLE))
-        rows = _in_mode(rows._replace(status=status, page_table=batch.page_table), self.batch.mode)
+        rows = gather_rows(state, batch, self.batch.mode)
+        report = partial(report_round, with_trees=self.with_trees)
         (caches, rows), reports = run_rounds(
-            weights, DecodeState(state.caches, rows), self.shape, self.rounds, self._report
+            weights, DecodeState(state.caches, rows), self.shape, self.rounds, report
         )
-        changed: dict[str, Any] = {
-            name: _scatter(batch.slots, getattr(slots, name), getattr(rows, name))
-            for name in ("tokens", "lengths", "output_lengths", "status", "skips_draft")
-        }
-        return DeviceState(caches, slots._replace(**changed), state.hidden), reports
-
-    def _report(self, rows: Rows, result: RoundResult) -> tuple[Report, RoundResult | None]:
-        assert result.choice is not None
-        report = make_report(rows.status, result.counts, result.choice, result.path)
-        return report, result._replace(choice=None) if self.with_trees else None
+        return store_rows(state._replace(caches=caches), batch, rows), reports
 
 
-Step = PrefillStep | ScoreStep | CopyStep | StartStep | DecodeStep
+def gather_rows(state: DeviceState, batch: BatchRows, mode: Mode = Mode.GREEDY) -> Rows:
+    slots = state.slots
+    rows = jax.tree.map(lambda field: field.take(batch.slots, 0, mode="clip"), slots)
+    status = jnp.where(batch.slots < len(slots.status), rows.status, jnp.int32(Status.IDLE))
+    return _in_mode(rows._replace(status=status, page_table=batch.page_table), mode)
+
+
+def store_rows(state: DeviceState, batch: BatchRows, rows: Rows) -> DeviceState:
+    changed: dict[str, Any] = {
+        name: _scatter(batch.slots, getattr(state.slots, name), getattr(rows, name))
+        for name in ("tokens", "lengths", "output_lengths", "status", "skips_draft")
+    }
+    return state._replace(slots=state.slots._replace(**changed))
+
+
+def report_round(
+    rows: Rows, result: RoundResult, *, with_trees: bool
+) -> tuple[Report, RoundResult | None]:
+    assert result.choice is not None
+    report = make_report(rows.status, result.counts, result.choice, result.path)
+    return report, result._replace(choice=None) if with_trees else None
 
 
 def _in_mode(rows: Rows, mode: Mode) -> Rows:
@@ -151,10 +162,10 @@ def _in_mode(rows: Rows, mode: Mode) -> Rows:
 
 
 def _choose_next(
-    weights: Weights, caches: Caches, inputs: tuple[Float[Array, "B 1 hidden"], Rows]
+    weights: Weights, caches: Caches, inputs: tuple[Float[Array, "B 1 hidden"], Rows, Array | None]
 ) -> tuple[Caches, Choice]:
-    hidden, rows = inputs
-    return caches, choose_tokens(weights.target, hidden, rows.lengths[:, None], rows)
+    hidden, rows, barred = inputs
+    return caches, choose_tokens(weights.target, hidden, rows.lengths[:, None], rows, None, barred)
 
 
 def _scatter(slots: Int32[Array, "B"], field: Array, values: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import jax
 from jax.sharding import Mesh
@@ -24,6 +25,7 @@ from kdtree_jax.sharding import choose_shards, make_mesh
 from kdtree_jax.targets import read_target_config
 from kdtree_jax.targets.protocol import Target, TargetConfig
 from kdtree_jax.text import Tokenizer, read_tokenizer
+from kdtree_jax.text.grammar.compiler import GrammarCompiler
 from pallas_kernels import backends
 from pallas_kernels.backends import BACKENDS, Backend, Fallback
 
@@ -97,6 +99,12 @@ class Blueprint:
             draft_source=draft_source,
             dummy=options.load_format == "dummy",
         )
+
+    @cached_property
+    def grammars(self) -> GrammarCompiler | None:
+        if self.tokenizer is None:
+            return None
+        return GrammarCompiler(self.tokenizer, self.target.config.vocab_size, self.stop_token_ids)
 
     def split_sizes(self) -> dict[str, int]:
         return _split_sizes(

@@ -113,6 +113,11 @@ class Tokenizer:
         token = self._vocabulary.tokens[token_id]
         return token.removeprefix(b" ") if first and self._vocabulary.strips_first_space else token
 
+    def text_bytes(self, token_id: int) -> bytes:
+        """Empty for a control token, and for an id that the vocabulary lacks."""
+        tokens = self._vocabulary.tokens
+        return b"" if token_id >= len(tokens) or self.is_control(token_id) else tokens[token_id]
+
     def ends_in_open_thought(self, token_ids: Sequence[int]) -> bool:
         """Whether the last token, white space aside, is `<think>`."""
         visible = (i for i in reversed(token_ids) if not self.token_bytes(i).isspace())

@@ -69,3 +69,12 @@ def test_a_workers_rows_arrive_and_its_failure_is_an_error():
     assert [next(rows) for _ in range(2)] == [1, 2]
     with pytest.raises(ChildProcessError, match="worker process failed"):
         next(rows)
+
+
+def test_grammar_times_rounds_with_and_without_a_schema(toy_target, capsys):
+    model = "--model", toy_target, "--draft-model", "ngram", "--tokenizer", toy_target, *SMALL[:-2]
+    sizes = "--mock-devices", 1, "--max-model-len", 400, "--max-tokens", 40, "--repeats", 1
+    bench.main(["grammar", "--json", *map(str, model + sizes)])
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [row["schema"] for row in rows] == ["none", "strings", "maxLength"]
+    assert all(row["ms a round"] > 0 for row in rows)

@@ -142,3 +142,22 @@ def test_openais_batch_requests(read):
         ("r", "raw", "Hi", SamplingParams(stop=".")),
         ("r", "prompt_ids", [1, 2], SamplingParams()),
     ]
+
+
+def test_entries_may_constrain_their_answers_and_calls(read):
+    schema = {"type": "integer"}
+    as_openai = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
+    calls = {"tools": [{"name": "f"}], "tool_choice": "required", "parallel_tool_calls": False}
+    records = [
+        {"json_schema": schema, "tool_choice": "auto", "parallel_tool_calls": True},
+        {"response_format": as_openai},
+        {"response_format": {"type": "text"}, "regex": "a+"},
+        calls,
+    ]
+    entries = read("a.json", json.dumps([{"prompt": "a", **record} for record in records]))
+    assert [entry.params.json_schema for entry in entries] == [schema, schema, None, None]
+    assert [entry.chat_options for entry in entries] == [{}, {}, {}, calls]
+    assert entries[2].params.regex == "a+"
+    [row] = read("a.tsv", f"prompt\tjson_schema\ttool_choice\na\t{json.dumps(schema)}\trequired")
+    assert (row.params.json_schema, row.chat_options) == (schema, {"tool_choice": "required"})
+    assert read("a.tsv", "prompt\tregex\na\t[1]")[0].params.regex == "[1]"

@@ -37,6 +37,8 @@ def test_under_overload_and_aborts_every_process_gets_one_hosts_tokens(seen, llm
         assert process["afterwards"] == expected[0]
     assert seen[0]["unseeded"] == seen[1]["unseeded"]
     assert seen[0]["alone"] == expected[0]
+    [constrained] = llm.generate(two_hosts.PROMPTS[:1], two_hosts.CONSTRAINED)
+    assert seen[0]["constrained"] == constrained.token_ids
 
     # One fixture, so that two workers do not each start the processes.
     assert seen[0]["errors"] == seen[1]["errors"] and len(seen[0]["errors"]) == 3

@@ -20,6 +20,7 @@ EACH = [
     SamplingParams(max_tokens=limit, temperature=1, seed=limit, ignore_eos=True)
     for limit in (10, 90, 80, 20, 70, 30)
 ]
+CONSTRAINED = SamplingParams(regex="[a-z]{9}-[0-9]{9}", temperature=1, seed=1)
 
 
 def same_calls(llm):
@@ -50,19 +51,25 @@ def different_calls(llm, rank):
 
 def first_process_alone(llm):
     """As a server does. Its callers give up at moments that the other process cannot know."""
-    client, deliveries = llm._client, SimpleQueue()
+    client = llm._client
     for patience in 0.0, 0.002, 0.02:
         impatient = Call(client.engine, lambda _: None, on_every_host=False)
         impatient.submit([client.config.inputs.request(PROMPTS[4], EACH[4])] * 3)
         time.sleep(patience)
         impatient.close()
-    request = client.config.inputs.request(PROMPTS[0], EACH[0])
+    seen = {"alone": alone(client, EACH[0]), "constrained": alone(client, CONSTRAINED)}
+    llm.close()
+    return seen
+
+
+def alone(client, params):
+    deliveries = SimpleQueue()
+    request = client.config.inputs.request(PROMPTS[0], params)
     Call(client.engine, deliveries.put, on_every_host=False).submit([request])
     output = OutputProcessor(request, None)
     while output.finish_reason is None:
         output.add(*deliveries.get())
-    llm.close()
-    return {"alone": output.token_ids}
+    return output.token_ids
 
 
 def main(port, rank, target, drafter):

@@ -1,5 +1,6 @@
 """The compiled program of each step. It updates its state in place, and does not wait."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -12,8 +13,9 @@ from jaxtyping import Array, Int32
 
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine.compile.compiler import start_compiling
+from kdtree_jax.engine.masked_steps import DraftStep, MaskedStep, Step, VerifyStep
 from kdtree_jax.engine.packing import Packing, pack
-from kdtree_jax.engine.steps import DecodeStep, DeviceState, Step
+from kdtree_jax.engine.steps import DecodeStep
 
 # Such a round's kernels leave most of a GPU idle, and their buffers are small. With one node, the
 # host takes longer to launch concurrent graphs than the device takes to run them.
@@ -21,36 +23,34 @@ _FEW_NODES = range(2, 65)
 
 
 class Programs:
-    def __init__(self, weights: Weights, state: DeviceState) -> None:
+    def __init__(self, weights: Weights) -> None:
         self.compiled: dict[Step, Compiled] = {}
         self._on_gpu = weights.on_gpu
         self._replicated = NamedSharding(weights.mesh, PartitionSpec())
         self.set_weights(weights)
-        self._state_shapes = self._shapes(state)
         self._last_sent: tuple[np.ndarray, Array] | None = None
 
     def set_weights(self, weights: Weights) -> None:
         # Flattening NNX modules on every call would take longer than a small model's round.
         # Rows carry the stop ids, so models that differ only in those share their programs.
         self._arrays, self._structure = jax.tree.flatten(replace(weights, stop_token_ids=()))
-
-    def start(self, step: Step, inputs: Any) -> Future[Compiled]:
-        """Starts compiling for inputs like these. The result belongs in `compiled`."""
-        state_shardings = jax.tree.map(lambda shape: shape.sharding, self._state_shapes)
-        nodes = step.batch.size * (step.shape.budget + 1) if isinstance(step, DecodeStep) else 0
+    def start(self, step: Step, state: Any, inputs: Any) -> Future[Compiled]:
+        """Starts compiling for a state and inputs like these. The result belongs in `compiled`."""
+        state_shapes = self._shapes(state)
+        state_shardings = jax.tree.map(lambda shape: shape.sharding, state_shapes)
         return start_compiling(
             _run,
             (self._structure, step, Packing.of(inputs)),
-            (self._shapes(self._arrays), self._state_shapes, self._shapes(pack(inputs))),
+            (self._shapes(self._arrays), state_shapes, self._shapes(pack(inputs))),
             donated=(1,),
             out_shardings=(state_shardings, self._replicated),
             on_gpu=self._on_gpu,
-            concurrent=nodes in _FEW_NODES,
+            concurrent=_nodes(step) in _FEW_NODES,
         )
 
-    def run(self, step: Step, state: DeviceState, inputs: Any) -> tuple[DeviceState, Any]:
+    def run(self, step: Step, state: Any, inputs: Any) -> tuple[Any, Any]:
         packed: Any = pack(inputs)
-        if isinstance(step, DecodeStep):
+        if isinstance(step, DecodeStep | DraftStep | VerifyStep):
             packed = self._on_device(packed)
         return self.compiled[step](self._arrays, state, packed)
 
@@ -71,12 +71,18 @@ class Programs:
         return jax.tree.map(shape, arrays)
 
 
+def _nodes(step: Step) -> int:
+    if isinstance(step, DecodeStep):
+        return step.batch.size * (step.shape.budget + 1)
+    return step.size * (step.shape.budget + 1) if isinstance(step, MaskedStep) else 0
+
+
 def _run(
     structure: Any,
-    step: Step,
+    step: Callable[..., tuple[Any, Any]],
     packing: Packing,
     arrays: list[Array],
-    state: DeviceState,
+    state: Any,
     packed: Int32[Array, "N"],
-) -> tuple[DeviceState, Any]:
+) -> tuple[Any, Any]:
     return step(jax.tree.unflatten(structure, arrays), state, packing.unpack(packed))

@@ -1,0 +1,1 @@
+"""Constrained decoding: what an output may say, and which tokens may come next."""

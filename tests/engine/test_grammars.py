@@ -1,0 +1,176 @@
+"""Constrained decoding through `LLM`, on the toy model, whose tokens are bytes."""
+
+import json
+import re
+import threading
+from dataclasses import replace
+from itertools import count
+
+import jax
+import jsonschema
+import numpy as np
+import pytest
+
+from kdtree_jax import SamplingParams, prefill
+from kdtree_jax.engine import grammars
+from kdtree_jax.engine.buckets import Batch, Mode
+from kdtree_jax.engine.call import Call
+from kdtree_jax.engine.masked_steps import MaskedStep
+from kdtree_jax.engine.steps import StartStep
+from kdtree_jax.errors import UserError
+from kdtree_jax.text.grammar.grammar import GrammarError
+from kdtree_jax.text.grammar.matcher import Matcher
+from tests.support import engines, toy
+from tests.support.requests import PROMPTS, TWENTY
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"n": {"enum": [1, 22, 333]}, "s": {"type": "string", "maxLength": 6}},
+    "required": ["n", "s"],
+    "additionalProperties": False,
+}
+WORDS = r"[a-m]{3}(-[n-z]{2,4}){12}"
+SEEDED = {"temperature": 1.0, "top_p": 0.9, "seed": 3}
+EACH = [
+    SamplingParams(json_schema=SCHEMA),
+    SamplingParams(regex=WORDS, **SEEDED),
+    SamplingParams(regex=WORDS, frequency_penalty=1.5, min_tokens=70),
+    SamplingParams(regex=WORDS, logprobs=True),
+    TWENTY,
+]
+
+
+def ids(completions):
+    return [completion.token_ids for completion in completions]
+
+
+@pytest.fixture(scope="module")
+def plain(llm):
+    """Each alone, without a tree."""
+    return [llm.generate([prompt], each)[0] for prompt, each in zip(PROMPTS, EACH, strict=True)]
+
+
+@pytest.fixture(scope="module")
+def knowing(scripted_llm, plain):
+    """Its drafter offers the right token as its second choice, among forbidden siblings."""
+    log_probs = np.broadcast_to(
+        np.float32([-0.7, -0.7, *[-9] * 62]), (toy.DRAFTER["block_size"] - 1, 64)
+    )
+    knowing = scripted_llm(ids(plain), ranks=(1,) * len(log_probs), log_probs=log_probs)
+    policy = knowing._client.engine.loop._batches
+
+    def largest(running, *_, **__):
+        """One masked batch serves all, which saves compiling."""
+        masked = any(sequence.matcher and sequence.decoding for sequence in running)
+        return Batch(2, Mode.FULL, True) if masked else Batch(2, Mode.GREEDY)
+
+    policy.choose = largest
+    return knowing
+
+
+def test_answers_fit_and_end_with_a_stop_token(plain, outputs):
+    jsonschema.validate(json.loads(plain[0].text), SCHEMA)
+    assert all(re.fullmatch(WORDS, each.text) for each in plain[1:4])
+    assert all(each.finish_reason == "stop" for each in plain[:4])
+    assert plain[4].token_ids == outputs[4]
+
+
+def test_a_token_is_the_best_allowed_one_and_its_logprob_is_from_before_the_mask(llm):
+    [out] = llm.generate([PROMPTS[0]], SamplingParams(regex="[a-z]{12}", logprobs=True))
+    logits = toy.reference_logits(PROMPTS[0] + out.token_ids)[len(PROMPTS[0]) - 1 : -1]
+    assert out.token_ids[:-1] == list(ord("a") + logits[:-1, ord("a") : ord("z") + 1].argmax(1))
+    expected = np.asarray(jax.nn.log_softmax(logits))[np.arange(13), out.token_ids]
+    np.testing.assert_allclose(out.logprobs, expected, atol=1e-4)
+
+
+def test_a_tree_in_a_mixed_batch_gives_the_plain_tokens(knowing, plain):
+    completions = knowing.generate(PROMPTS, EACH)
+    assert ids(completions) == ids(plain)
+    assert all(each.stats.acceptance_length > 1.8 for each in completions[:4])
+    engines.assert_nothing_is_left(knowing)
+
+
+def test_samples_keep_their_tokens_through_preemption_and_the_prefix_cache(knowing, llm):
+    prompts = [toy.prompt(180, seed) for seed in (7, 8)]
+    params = SamplingParams(regex="[a-z]{90}", **SEEDED)
+    solo = [llm.generate([p], replace(params, seed=seed))[0] for p in prompts for seed in (3, 4)]
+    together = knowing.generate(prompts, params)
+    assert ids(together) == ids(solo[::2])
+    assert any(each.stats.preemptions for each in together)
+    samples = knowing.generate(prompts[1:], replace(params, n=2))
+    assert ids(samples) == ids(solo[2:])
+    assert samples[1].stats.cached_tokens
+
+
+def test_a_batch_without_a_grammar_runs_no_masked_program(llm, plain, outputs):
+    engines.assert_nothing_is_left(llm)
+    with engines.recorded_steps() as steps:
+        assert ids(llm.generate(PROMPTS[:1], TWENTY)) == outputs[:1]
+    assert not any(isinstance(step, MaskedStep) for step in steps)
+    assert not any(step.masked for step in steps if isinstance(step, StartStep))
+
+
+def test_slow_masks_cost_only_their_own_row_and_change_no_token(knowing, plain, monkeypatch):
+    ticks = count()
+    monkeypatch.setattr(grammars.time, "thread_time", lambda: next(ticks) * 0.02)
+    with engines.recorded_steps() as steps:
+        slow, free = knowing.generate(PROMPTS[:2], [EACH[0], replace(TWENTY, max_tokens=60)])
+    assert slow.token_ids == plain[0].token_ids
+    sent = sum(isinstance(step, MaskedStep) for step in steps) // 3
+    assert slow.stats.rounds < sent - free.stats.rounds // 2  # it sat out most of their rounds
+
+
+def test_a_slow_compile_holds_up_nobody_and_can_be_dropped(llm, outputs, monkeypatch):
+    started, go = threading.Event(), threading.Event()
+
+    def slow_matcher(*arguments):
+        started.set()
+        go.wait(60)
+        return Matcher(*arguments)
+
+    monkeypatch.setattr(grammars, "Matcher", slow_matcher)
+    call = Call(llm._client.engine, lambda _: None)
+    call.submit([llm._config.inputs.request(PROMPTS[0], EACH[0])] * 2)
+    assert started.wait(60)
+    assert ids(llm.generate(PROMPTS[:1], TWENTY)) == outputs[:1]
+    call.close()
+    engines.assert_nothing_is_left(llm)
+    go.set()
+
+
+@pytest.mark.parametrize("length", [0, 5])
+def test_a_matcher_that_fails_ends_only_its_request(knowing, plain, monkeypatch, length):
+    extend = Matcher.extend
+
+    def ruin(matcher, token_ids):
+        extend(matcher, token_ids)
+        if matcher._min_tokens and matcher.length >= length:
+            matcher._parser.consume_token(0)
+
+    monkeypatch.setattr(Matcher, "extend", ruin)
+    with pytest.raises(RuntimeError, match="prompt 1: the grammar failed") as caught:
+        knowing.generate(PROMPTS[1:3], EACH[1:3])
+    assert isinstance(caught.value.__cause__, GrammarError)
+    assert caught.value.completions[0].token_ids == plain[1].token_ids
+    engines.assert_nothing_is_left(knowing)
+
+
+@pytest.mark.parametrize(("name", "value"), [("json_schema", {}), ("regex", "a")])
+def test_the_pure_functions_refuse_a_grammar_by_name(weights, name, value):
+    with pytest.raises(UserError, match=f"{name} is not for the pure functions"):
+        prefill(weights, *toy.padded([[1]]), SamplingParams(**{name: value}), max_model_len=8)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"json_schema": "{}"}, "json_schema must be a dict"),
+        ({"json_schema": {"enum": {1}}}, "json_schema is not JSON"),
+        ({"regex": ""}, "regex must be a non-empty string"),
+        ({"regex": "a", "json_schema": {}}, "cannot both be set"),
+        ({"regex": "a", "ignore_eos": True}, "ignore_eos would run past"),
+    ],
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        SamplingParams(**settings)
