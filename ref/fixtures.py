@@ -214,7 +214,7 @@ RECIPES = {
     "experts_tree": _experts(11, 2, 4, 128, 256),
     "experts_crowded": _experts(45, 2, 4, 256, 128),
     # the shared expert's width, then as above
-    "all_experts_few": _recipe(all_experts_bundle, 128, 7, 3, 5, 128, 256),
+    "all_experts_one_token": _recipe(all_experts_bundle, 128, 1, 5, 7, 128, 256),
     "all_experts_tree": _recipe(all_experts_bundle, 128, 9, 2, 4, 128, 128),
     # tokens, experts, topk, normalize
     "route_kimi": _recipe(route_bundle, 4, 384, 8, True),

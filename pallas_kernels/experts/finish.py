@@ -1,7 +1,7 @@
-"""For up to eight tokens: every down projection of a layer, and their sum, in one launch.
+"""For a single token: every down projection of a layer, and their sum, in one launch.
 
 A block takes 16 outputs. Its warps take the choices in turn, and a share of the shared expert's
-columns. So few tokens seldom choose the same expert, whose rows are then read twice, from L2.
+columns. With more tokens this is slower than two launches.
 """
 
 import math
@@ -20,14 +20,14 @@ from pallas_kernels.experts.packing import GROUP, PER_WORD, Packed
 from pallas_kernels.lanes import Real, Word
 from pallas_kernels.layouts import WARPS
 from pallas_kernels.thin.product import Product, read_piece, write_pair
-from pallas_kernels.thin.tiles import SLOTS, STEP, Tiles
+from pallas_kernels.thin.tiles import STEP, Tiles
 
 _CHUNKS_AT_ONCE = 8
 _WORDS = GROUP // PER_WORD
 
 
 def fits(tokens: int, down: Packed, shared_down: Float[Array, "hidden shared"]) -> bool:
-    return tokens <= SLOTS and shared_down.shape[1] % STEP == 0 and down.words.size < 2**31
+    return tokens == 1 and shared_down.shape[1] % STEP == 0 and down.words.size < 2**31
 
 
 @jax.jit

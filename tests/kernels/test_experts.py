@@ -54,6 +54,13 @@ def test_with_the_shared_expert(name, lanes_backend):
     check_all_experts(bundles.read(name), lanes_backend)
 
 
+def test_a_single_token_of_padding_gets_only_the_shared_expert(lanes_backend):
+    bundle = bundles.read("all_experts_one_token")
+    bundle["expert_ids"][:] = -1
+    bundle["out"] = np.float64(bundle["shared_activations"]) @ bundle["shared_down"].T
+    check_all_experts(bundle, lanes_backend)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 8, 33])
 def test_kimi_sized_experts_with_the_shared_one(tokens):

@@ -34,6 +34,7 @@ class Programs:
         # Flattening NNX modules on every call would take longer than a small model's round.
         # Rows carry the stop ids, so models that differ only in those share their programs.
         self._arrays, self._structure = jax.tree.flatten(replace(weights, stop_token_ids=()))
+
     def start(self, step: Step, state: Any, inputs: Any) -> Future[Compiled]:
         """Starts compiling for a state and inputs like these. The result belongs in `compiled`."""
         state_shapes = self._shapes(state)
