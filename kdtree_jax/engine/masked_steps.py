@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int32
 
@@ -66,6 +67,15 @@ class Workspace(NamedTuple):
         kv = zeros((layout.layers * size, nodes, layout.width), layout.dtype, layout.spec)
         return cls(tree, states(), kv, tuple(states() for _ in weights.tap_ids))
 
+    def update(self, **fields: Any) -> "Workspace":
+        """jit drops an argument that is merely replaced, and would not reuse its buffer."""
+
+        def overwrite(old: Array, new: Array) -> Array:
+            return lax.dynamic_update_slice(old, new.astype(old.dtype), (0,) * old.ndim)
+
+        old = {name: getattr(self, name) for name in fields}
+        return self._replace(**jax.tree.map(overwrite, old, fields))
+
 
 State = tuple[DeviceState, Workspace]
 
@@ -86,7 +96,7 @@ class DraftStep:
         state, workspace = both
         caches, tree = weights.run_sharded(draft, state.caches, gather_rows(state, batch))
         report = jnp.stack([tree.node_token_ids, tree.parents], 1)
-        return (state._replace(caches=caches), workspace._replace(tree=tree)), report
+        return (state._replace(caches=caches), workspace.update(tree=tree)), report
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,7 @@ class VerifyStep:
         def run(weights: Weights, caches: Caches, inputs: tuple[Rows, Tree]) -> tuple[Caches, Any]:
             rows, tree = inputs
             out = verify(weights, caches, live_rows(rows, self.shape), tree)
-            return Caches((jnp.concatenate(out.kv, dtype=caches.target[0].dtype),), ()), (
+            return Caches((jnp.concatenate(out.kv),), ()), (
                 out.hidden,
                 tuple(out.taps),
             )
@@ -106,7 +116,7 @@ class VerifyStep:
         state, workspace = both
         inputs = gather_rows(state, batch), workspace.tree
         entries, (hidden, taps) = weights.run_sharded(run, state.caches, inputs)
-        return (state, Workspace(workspace.tree, hidden, entries.target[0], taps)), None
+        return (state, workspace.update(hidden=hidden, kv=entries.target[0], taps=taps)), None
 
 
 class Masks(NamedTuple):

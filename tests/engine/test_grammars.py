@@ -110,6 +110,19 @@ def test_a_batch_without_a_grammar_runs_no_masked_program(llm, plain, outputs):
     assert not any(step.masked for step in steps if isinstance(step, StartStep))
 
 
+def test_masked_rounds_keep_their_buffers(knowing):
+    """A CUDA graph is recorded again whenever an address changes."""
+
+    def addresses(loop):
+        return [a.unsafe_buffer_pointer() for a in jax.tree.leaves(loop.runner._workspaces)]
+
+    seen = []
+    for tokens in 2, 3:
+        knowing.generate(PROMPTS[:1], replace(EACH[0], max_tokens=tokens))
+        seen.append(engines.when_idle(knowing, addresses))
+    assert seen[0] == seen[1] != []
+
+
 def test_slow_masks_cost_only_their_own_row_and_change_no_token(knowing, plain, monkeypatch):
     ticks = count()
     monkeypatch.setattr(grammars.time, "thread_time", lambda: next(ticks) * 0.02)
