@@ -1,6 +1,7 @@
 """Serves a model over HTTP, with OpenAI's and Anthropic's endpoints."""
 
 import argparse
+import gc
 import logging
 import os
 import signal
@@ -85,6 +86,7 @@ def _serve(args: argparse.Namespace, config: EngineConfig, options: ServerOption
 def _load(config: EngineConfig) -> EngineClient:
     client = EngineClient(config)
     client.engine.warm_up()
+    gc.freeze()  # or a full collection would walk all that compiling left, and pause every stream
     return client
 
 

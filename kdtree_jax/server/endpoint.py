@@ -59,7 +59,9 @@ class Endpoint:
         hang_up = asyncio.ensure_future(request.receive())
         hang_up.add_done_callback(lambda _: generation.end(client_left()))
         try:
-            reply = await asyncio.to_thread(self._prepare, data)
+            reply = await asyncio.wrap_future(
+                self._service.preparers.submit(self._prepare, generation, data)
+            )
             del data
             if isinstance(reply, Reply):
                 generation.start(reply.choices)
@@ -86,7 +88,8 @@ class Endpoint:
             raise client_left() from None
         return bytes(data)
 
-    def _prepare(self, data: bytes) -> Reply | Response:
+    def _prepare(self, generation: Generation, data: bytes) -> Reply | Response:
+        generation.check()  # its client may have left while it waited for a thread
         model = self._service.model
         body = self._body_type.parse(data)
         model.check_name(body.model)
@@ -128,6 +131,6 @@ async def _stream(generation: Generation, reply: Reply, send: Send) -> int:
         error = as_http_error(failure)
         status = error.status
         events = reply.failure(error)
-        generation.end(client_left())
+        generation.close()
     await send({"type": "http.response.body", "body": events.encode()})
     return status

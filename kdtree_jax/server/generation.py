@@ -7,7 +7,7 @@ from kdtree_jax.engine.call import Call
 from kdtree_jax.engine.delta import Delta
 from kdtree_jax.engine.engine import Engine
 from kdtree_jax.server.choice import Choice, Update
-from kdtree_jax.server.errors import HttpError, as_http_error
+from kdtree_jax.server.errors import HttpError, as_http_error, client_left
 from kdtree_jax.server.mailbox import Delivery, Mailbox
 from kdtree_jax.server.metrics import Metrics
 from kdtree_jax.server.places import Places
@@ -37,7 +37,7 @@ class Generation:
         return not self._held
 
     def start(self, choices: list[Choice]) -> None:
-        self._check()
+        self.check()
         self._places.take(len(choices), held=self._held)
         self._held = len(choices)
         self._choices = choices
@@ -51,25 +51,31 @@ class Generation:
     async def finish(self) -> None:
         while not self.finished:
             await self._wait()
-        self._check()
+        self.check()
 
     def end(self, error: HttpError) -> None:
         """Frees whatever is unfinished. If anything was, the reader gets `error`."""
         if self.finished:
             return
         self._error = error
-        self._metrics.count_aborts(sum(not choice.finished for choice in self._choices))
-        self._release(self._held)
+        if self._choices:  # otherwise a thread may still be preparing it, which keeps its place
+            self._metrics.count_aborts(self._held)
+            self._release(self._held)
+
+    def close(self) -> None:
+        self.end(client_left())
+        if not self.finished:
+            self._release(self._held)
+
+    def check(self) -> None:
+        if (error := self._error) is not None:
+            # A copy, since a raised one would hold this object until the next garbage collection.
+            raise HttpError(error.status, error.message, error.code)
 
     async def _wait(self) -> None:
         await self._changed.wait()
         self._changed.clear()
-        self._check()
-
-    def _check(self) -> None:
-        if (error := self._error) is not None:
-            # A copy, since a raised one would hold this object until the next garbage collection.
-            raise HttpError(error.status, error.message, error.code)
+        self.check()
 
     def _receive(self, deliveries: list[Delivery]) -> None:
         now = time.perf_counter()

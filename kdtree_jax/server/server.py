@@ -50,6 +50,7 @@ class Server(uvicorn.Server):
         """Returns when it has drained, or the engine has died."""
         listener.listen(self.config.backlog)
         self.run([listener])
+        self.service.preparers.shutdown(wait=False, cancel_futures=True)
 
     def stop(self, *, now: bool = False) -> None:
         """Refuses new requests, and lets the others finish. Any thread may call it."""

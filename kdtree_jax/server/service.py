@@ -1,16 +1,19 @@
 """What all requests share, and the door that they come in by."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from kdtree_jax.engine.engine import Engine
-from kdtree_jax.server.errors import HttpError, client_left
+from kdtree_jax.server.errors import HttpError
 from kdtree_jax.server.generation import Generation
 from kdtree_jax.server.health import Health
 from kdtree_jax.server.metrics import Metrics
 from kdtree_jax.server.model import ServedModel
 from kdtree_jax.server.options import ServerOptions
 from kdtree_jax.server.places import Places
+
+_PREPARERS = 8  # more would only crowd the engine thread out of the interpreter
 
 
 class Service:
@@ -21,6 +24,8 @@ class Service:
         self.metrics = Metrics(engine, model.name)
         self.health = Health(engine, self.metrics, options.stall_seconds)
         self.places = Places(engine.loop.runner.buckets.max_num_seqs + options.max_queued_requests)
+        # Not the event loop's own pool, where running streams render their log-probabilities.
+        self.preparers = ThreadPoolExecutor(_PREPARERS, "kdtree-prepare")
         self.open: set[Generation] = set()  # until their replies are sent
         self.draining = False
 
@@ -41,7 +46,7 @@ class Service:
             yield generation
         finally:
             self.open.remove(generation)
-            generation.end(client_left())
+            generation.close()
 
     def end_all(self, error: HttpError) -> None:
         for generation in self.open:

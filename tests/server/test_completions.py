@@ -40,6 +40,7 @@ def joined(remote, body):
     return {"choices": [choices[index] for index in sorted(choices)], "usage": last["usage"]}
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_texts_and_ids_alone_and_in_lists(remote):
     create = remote.openai().completions.create
     ids = ids_of(remote, "It is ")

@@ -70,7 +70,8 @@ def test_a_request_that_is_slow_to_prepare_holds_up_no_other(remote, monkeypatch
     with closing(remote.start("/v1/chat/completions", SONG)):
         preparing.wait(60)
         assert remote.ok(PATH, SHORT)["choices"][0]["text"] == "fine in Oslo today."
-    wait_until(lambda: service.places.taken == 0)
+    wait_until(lambda: all(generation._error for generation in service.open))
+    assert service.places.taken == 1  # or such clients could pile up work without a bound
     prompt_tokens = remote.metric("prompt_tokens_total")
     go.set()
     wait_until(lambda: not service.open)

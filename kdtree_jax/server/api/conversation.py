@@ -5,7 +5,6 @@ from typing import Any
 
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
-from kdtree_jax.errors import require_choice
 from kdtree_jax.server.api.reply import Json
 from kdtree_jax.server.model import ServedModel
 
@@ -22,12 +21,12 @@ class Conversation:
 
     def request(self, model: ServedModel, params: SamplingParams) -> Request:
         model.require_template()
-        require_choice("tool_choice", self.tool_choice, (None, "auto"))
         return model.inputs.chat_request(
             self.messages,
             params,
             self.thinking,
             tools=self.tools or None,
+            tool_choice=self.tool_choice,
             chat_template_kwargs=self.switches,
         )
 
