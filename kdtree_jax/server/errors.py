@@ -5,6 +5,7 @@ import traceback
 from typing import Any
 
 from kdtree_jax.errors import PromptTooLongError, UserError, one_line
+from kdtree_jax.text.grammar.grammar import GrammarError
 
 _log = logging.getLogger(__name__)
 _ANTHROPIC_TYPES = {
@@ -44,7 +45,7 @@ def as_http_error(error: BaseException) -> HttpError:
     if isinstance(error, PromptTooLongError):
         # Agents know that it is time to shorten their history by these words, or by this code.
         return HttpError(400, f"prompt is too long: {error}", "context_length_exceeded")
-    if isinstance(error, UserError):
+    if isinstance(error, UserError | GrammarError):  # clients would retry a 500 in vain
         return HttpError(400, str(error))
     kind = type(error).__name__
     frames = "".join(traceback.format_tb(error.__traceback__))

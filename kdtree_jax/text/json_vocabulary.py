@@ -59,7 +59,8 @@ class JsonVocabulary:
 
     def encode(self, text: str, *, opening: bool = True) -> list[int]:
         library = self._opening if opening else self._later
-        return library.encode(text, add_special_tokens=False).ids
+        # The library's `encode` holds the interpreter, so a long text would pause every stream.
+        return library.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 
 def _is_control(token: Fields) -> bool:

@@ -40,7 +40,6 @@ class Transcript:
         tools: Sequence[Tool] = (),
     ) -> None:
         self.reasoning_tokens = 0  # with the think tokens that the model wrote
-        self.ends_at_first_call = False  # for a client that cannot take parallel calls
         self._detokenizer = Detokenizer(tokenizer, prompt_ids)
         self._stop_filter = StopFilter(stops)
         self._has_stops = bool(stops)
@@ -60,14 +59,14 @@ class Transcript:
         self._markers: dict[int, Marker] = {}
         if tools:
             form = tokenizer.require_call_format()
-            self._parser = CallParser(form, function_names(tools), self._add_calls)
+            self._parser = CallParser(form, function_names(tools), self._calls.items.extend)
             self._markers = {tokenizer.special_ids[each.name]: each for each in form.markers}
         self._steering_ids = {self._opener, self._closer, *self._markers}
 
     @property
     def stopped(self) -> bool:
-        """Whether a stop string was found, or the one call that was allowed."""
-        return self._stop_filter.stopped or (self.ends_at_first_call and bool(self._calls.items))
+        """Whether a stop string was found."""
+        return self._stop_filter.stopped
 
     @property
     def stop_string(self) -> str | None:
@@ -152,9 +151,6 @@ class Transcript:
         self._write(self._detokenizer.flush())
         self._write_answer(self._parser.marker(marker))
         self._text.items.append(self._stop_filter.flush())  # text is streamed before its call
-
-    def _add_calls(self, calls: list[ToolCall]) -> None:
-        self._calls.items += calls[:1] if self.ends_at_first_call else calls
 
     def _end_thought(self) -> None:
         self._write(self._detokenizer.flush())

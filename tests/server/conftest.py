@@ -1,8 +1,10 @@
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from kdtree_jax import LLM
+from kdtree_jax.engine.engine import Engine
 from kdtree_jax.engine.loop import EngineLoop
 from tests.support import scripted_model
 from tests.support.engines import assert_nothing_is_left
@@ -18,6 +20,8 @@ def scripted_folder(tmp_path_factory):
 def llm(scripted_folder):
     options = {"dtype": "float32", "tensor_parallel_size": 1, "tree_budget": 3, "max_num_seqs": 2}
     with LLM(scripted_folder, **options) as llm:
+        # A lone request runs in a batch of two as well, which halves what there is to compile.
+        vars(llm._config.buckets)["batch_for"] = lambda rows: 2
         llm.warm_up()
         yield llm
 
@@ -43,3 +47,14 @@ def slow_steps(monkeypatch):
     """An endless output then outlasts any wait of a test, and each step is a chunk of its own."""
     step = EngineLoop.step
     monkeypatch.setattr(EngineLoop, "step", lambda loop: time.sleep(0.03) or step(loop))
+
+
+@pytest.fixture
+def spare_client(llm, monkeypatch):
+    """An engine that may die. It borrows the shared one's programs, and must not release them."""
+    runner = llm._client.engine.loop.runner
+    monkeypatch.setattr(runner, "on_progress", runner.on_progress)  # a new engine replaces it
+    monkeypatch.setattr(runner, "release", lambda: None)
+    engine = Engine(runner)
+    yield SimpleNamespace(config=llm._config, engine=engine)
+    engine.close()

@@ -58,7 +58,7 @@ def test_a_tool_loop_whose_second_turn_hits_the_cache(remote, llm, streamed):
 def test_without_parallel_calls_the_turn_ends_with_its_first(remote, streamed):
     reply = answer(remote, streamed, user("both"), tools=TOOLS, parallel_tool_calls=False)
     assert [call.function.name for call in reply.choices[0].message.tool_calls] == ["get_weather"]
-    assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("tool_calls", 10)
+    assert reply.choices[0].finish_reason == "tool_calls"
 
 
 def test_a_stream_has_the_role_once_and_usage_only_if_asked(remote, slow_steps):
@@ -158,6 +158,8 @@ def test_neutral_values_and_labels_are_accepted(remote):
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"tools": [families.tool("a b")]}, "name"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
         ({"response_format": {"type": "json_object"}, "regex": "a"}, "only one"),
     ],
 )

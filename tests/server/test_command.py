@@ -15,6 +15,13 @@ from tests.support.servers import Remote, read, wait_until
 
 PATH = "/v1/completions"
 SMALL = "--dtype", "float32", "--tree-budget", 0, "--max-num-seqs", 1
+# The test needs one of the many programs that warming up would compile in each process.
+WITHOUT_WARM_UP = """
+from kdtree_jax import serve
+from kdtree_jax.engine.engine import Engine
+Engine.warm_up = lambda engine: None
+serve.command.run(serve.main)
+"""
 
 
 def test_it_listens_on_loopback_by_default():
@@ -22,9 +29,11 @@ def test_it_listens_on_loopback_by_default():
     assert (args.host, args.port, args.model) == ("127.0.0.1", 8000, "demo")
 
 
-def test_it_exits_with_an_error_when_the_engine_has_died(scripted_folder, llm, monkeypatch, capsys):
-    monkeypatch.setattr(llm._client.engine.inbox, "failure", MemoryError("the device is gone"))
-    monkeypatch.setattr(serve, "_load", lambda _: llm._client)
+def test_it_exits_with_an_error_when_the_engine_has_died(
+    scripted_folder, spare_client, monkeypatch, capsys
+):
+    spare_client.engine.inbox.shut(MemoryError("the device is gone"))
+    monkeypatch.setattr(serve, "_load", lambda _: spare_client)
     monkeypatch.setattr(serve, "_log_to_stderr", lambda: None)
     monkeypatch.setattr(serve, "SWITCH_SECONDS", sys.getswitchinterval())
     monkeypatch.setattr(os, "_exit", sys.exit)
@@ -37,7 +46,7 @@ def test_it_exits_with_an_error_when_the_engine_has_died(scripted_folder, llm, m
 
 def test_two_hosts_serve_and_drain_together_on_sigterm(scripted_folder):
     """The signal goes to the process that does not listen, which must keep computing."""
-    flags = "-m", "kdtree_jax.serve", "--model", scripted_folder, "--port", 0, *SMALL
+    flags = "-c", WITHOUT_WARM_UP, "--model", scripted_folder, "--port", 0, *SMALL
     job = "--coordinator-address", f"127.0.0.1:{commands.free_port()}", "--num-processes", 2
     env = {"KDTREE_API_KEY": "open-sesame", "JAX_PLATFORMS": "cpu"}
     with ExitStack() as stack:

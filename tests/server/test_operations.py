@@ -11,7 +11,6 @@ import anthropic
 import openai
 import pytest
 
-from kdtree_jax.engine.engine import Engine
 from kdtree_jax.engine.loop import EngineLoop
 from kdtree_jax.engine.model_runner import ModelRunner
 from kdtree_jax.errors import UserError
@@ -199,14 +198,11 @@ def test_a_failed_step_costs_only_its_requests_and_logs_no_prompt(remote, monkey
     assert remote.ask("/health")[0] == remote.ask(PATH, SHORT)[0] == 200
 
 
-def test_the_server_ends_when_the_engine_dies(llm, monkeypatch):
+def test_the_server_ends_when_the_engine_dies(spare_client, monkeypatch):
     def die(*_):
         raise MemoryError("the device is gone")
 
-    runner = llm._client.engine.loop.runner
-    monkeypatch.setattr(runner, "on_progress", runner.on_progress)  # the next engine takes it
-    doomed = SimpleNamespace(config=llm._config, engine=Engine(runner))
-    with serving(doomed) as remote:
+    with serving(spare_client) as remote:
         service = remote.server.service
         monkeypatch.setattr(EngineLoop, "add", die)
         with monkeypatch.context() as patch:

@@ -31,7 +31,6 @@ LINES = [
     ['{"zone": "CET"}', END_CALL],
     ["functions.files.apply_patch:0", ARGUMENTS],
     ['{"input": "+line"}', END_CALL],
-    ['{"answer":', " 42}", END],
     ["la-", "la-"],
 ]
 # (cue, token, next): once the cue is anywhere in the text, `next` follows `token` instead.
@@ -45,7 +44,6 @@ BRANCHES = [
     ("functions.get_time:1", END_CALL, END_SECTION),
     ("Edit", CALL, "functions.files.apply_patch:0"),
     ("Edit", ARGUMENTS, '{"input": "+line"}'),
-    ("JSON", END_THINK, '{"answer":'),
     ("Sing", END_THINK, "la-"),
 ]
 

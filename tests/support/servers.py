@@ -18,7 +18,6 @@ from kdtree_jax.server.server import Server
 MODEL = "toy/scripted"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 ZONE = {"type": "object", "properties": {"zone": {"type": "string"}}, "required": ["zone"]}
-ANSWER = {"type": "object", "properties": {"answer": {"type": "integer"}}, "required": ["answer"]}
 ENDLESS = {"prompt": "la-", "max_tokens": 2000}
 
 

@@ -26,17 +26,23 @@ async def _run(port: int, connections: int, requests: list[dict[str, Any]]) -> d
 
 
 async def _work(port: int, pending: Iterator[dict[str, Any]], results: list[Any]) -> None:
-    """A request with `drop_after` is given up after its first chunk, or after so many seconds."""
+    """A request with `drop_after` is given up after that share of the last answer's time, or at
+    its first chunk. So some are dropped in the queue, and some while they run."""
     connection = None
+    usual = 0.0
     for request in pending:
         connection = connection or await asyncio.open_connection("127.0.0.1", port)
+        patience = request["drop_after"] * usual if "drop_after" in request else _PATIENCE_SECONDS
+        start = time.perf_counter()
         try:
-            async with asyncio.timeout(request.get("drop_after", _PATIENCE_SECONDS)):
+            async with asyncio.timeout(patience):
                 result = await _exchange(connection, request)
         except TimeoutError:
             result = {"status": "dropped" if "drop_after" in request else "timed out"}
         results.append(result | {"expected": request.get("expected", 200)})
-        if isinstance(result["status"], str):
+        if result["status"] == 200:
+            usual = time.perf_counter() - start
+        elif isinstance(result["status"], str):
             connection[1].transport.abort()
             connection = None
     if connection is not None:
@@ -59,7 +65,7 @@ async def _exchange(connection: Connection, request: dict[str, Any]) -> dict[str
     if status == 200 and _ERROR.search(reply):  # a stream that failed
         status = 500
     tokens = int([0, *_OUTPUT_TOKENS.findall(reply)][-1])
-    return {"status": status, "tokens": tokens, "chunks": len(chunks)}
+    return {"status": status, "tokens": tokens}
 
 
 async def _chunks(reader: asyncio.StreamReader, head: bytes) -> AsyncIterator[bytes]:

@@ -76,6 +76,7 @@ class ChatBody(SamplingBody):
             messages=self.messages,
             tools=self.tools,
             tool_choice=self.tool_choice,
+            parallel_calls=self.parallel_tool_calls,
             thinking=thinking.type == "enabled" and self.reasoning_effort != "none",
             switches=keeps | self.chat_template_kwargs,
         )
@@ -87,7 +88,7 @@ class ChatReply(ChoicesReply):
     CHUNK_OBJECT = "chat.completion.chunk"
 
     def __init__(self, model: ServedModel, requests: list[Request], body: ChatBody) -> None:
-        super().__init__(model, requests, body, parallel_calls=body.parallel_tool_calls)
+        super().__init__(model, requests, body)
         self._speller = Speller(model.tokenizer, as_ids=body.return_tokens_as_token_ids)
         self._calls_sent = [0] * len(self.choices)
 

@@ -16,6 +16,7 @@ class Conversation:
     messages: list[Json]
     tools: list[Json] | None = None
     tool_choice: Any = None
+    parallel_calls: bool = True
     thinking: bool = True
     switches: Json = field(default_factory=dict)  # chat_template_kwargs
 
@@ -27,6 +28,7 @@ class Conversation:
             self.thinking,
             tools=self.tools or None,
             tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_calls,
             chat_template_kwargs=self.switches,
         )
 

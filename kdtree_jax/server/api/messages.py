@@ -72,7 +72,7 @@ class CountTokensBody(Body):
     messages: list[Any] = Field(min_length=1)
     system: Any = None
     tools: list[Any] = []
-    tool_choice: ToolChoice | None = None
+    tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # its older place
@@ -89,7 +89,8 @@ class CountTokensBody(Body):
         return Conversation(
             messages=[{"role": "system", "content": system}, *turns] if system else turns,
             tools=list(map(_tool, objects("tools", self.tools))),
-            tool_choice=self.tool_choice and self.tool_choice.as_openai(),
+            tool_choice=self.tool_choice.as_openai(),
+            parallel_calls=not self.tool_choice.disable_parallel_tool_use,
             thinking=self.thinking.type != "disabled",
             switches=keeps | self.chat_template_kwargs,
         )
@@ -118,12 +119,7 @@ class MessagesBody(CountTokensBody):
             cache_salt=self.cache_salt,
             json_schema=output_format and output_format.json_schema,
         )
-        return MessagesReply(
-            model,
-            [conversation.request(model, params)],
-            streams=self.stream,
-            parallel_calls=not (self.tool_choice and self.tool_choice.disable_parallel_tool_use),
-        )
+        return MessagesReply(model, [conversation.request(model, params)], streams=self.stream)
 
 
 def _system_text(system: Any) -> str:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -14,6 +14,7 @@ from kdtree_jax.server.api.reply import Json, Reply, new_id, to_json
 from kdtree_jax.server.choice import Update, Usage
 from kdtree_jax.server.errors import HttpError
 from kdtree_jax.server.model import ServedModel
+from kdtree_jax.text.grammar.response_format import schema_of
 
 MAX_N = 128
 LABELS = {
@@ -31,24 +32,6 @@ class StreamOptions(Section):
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
-
-
-class NamedSchema(Section):
-    IGNORED = {"name", "description", "strict"}  # every schema is enforced
-
-    json_schema: Json = Field(alias="schema")
-
-
-class ResponseFormat(Section):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-    def as_schema(self) -> Json | None:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise UserError("response_format needs a json_schema exactly if that is its type")
-        if self.json_schema is not None:
-            return self.json_schema.json_schema
-        return {"type": "object"} if self.type == "json_object" else None
 
 
 class StructuredOutputs(Section):
@@ -84,7 +67,7 @@ class SamplingBody(Body):
     presence_penalty: Any = None
     frequency_penalty: Any = None
     logit_bias: Any = None
-    response_format: ResponseFormat | None = None
+    response_format: Any = None
 
     # vLLM's, and SGLang's `regex`:
     top_k: Any = None
@@ -117,7 +100,7 @@ class SamplingBody(Body):
 
     def _constraint(self) -> Json:
         offers = [
-            ("json_schema", self.response_format and self.response_format.as_schema()),
+            ("json_schema", schema_of(self.response_format)),
             ("json_schema", self.structured_outputs.json_schema),
             ("regex", self.structured_outputs.regex),
             ("regex", self.regex),
@@ -133,15 +116,8 @@ class ChoicesReply(Reply):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(
-        self,
-        model: ServedModel,
-        requests: list[Request],
-        body: SamplingBody,
-        *,
-        parallel_calls: bool = True,
-    ) -> None:
-        super().__init__(model, requests, streams=body.stream, parallel_calls=parallel_calls)
+    def __init__(self, model: ServedModel, requests: list[Request], body: SamplingBody) -> None:
+        super().__init__(model, requests, streams=body.stream)
         self.gives_ids = body.return_token_ids or model.tokenizer is None
         self._options = body.stream_options
         self._head = {

@@ -24,23 +24,12 @@ def new_id(prefix: str) -> str:
 class Reply(ABC):
     """The methods that return a string give server-sent events."""
 
-    def __init__(
-        self,
-        model: ServedModel,
-        requests: list[Request],
-        *,
-        streams: bool,
-        parallel_calls: bool = True,
-    ) -> None:
+    def __init__(self, model: ServedModel, requests: list[Request], *, streams: bool) -> None:
         self.model = model
         self.streams = streams
         self.created = int(time.time())
         self.choices = make_choices(requests, model.tokenizer)
-        params = requests[0].params
-        self.is_bulky = bool(params.logprobs)  # so rendering it may take long
-        for choice in self.choices:
-            if choice.output.transcript is not None:
-                choice.output.transcript.ends_at_first_call = not parallel_calls
+        self.is_bulky = bool(requests[0].params.logprobs)  # so rendering it may take long
 
     def render(self, updates: list[Update]) -> str:
         return "".join(self.encode(event) for update in updates for event in self.events(update))

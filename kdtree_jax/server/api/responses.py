@@ -78,6 +78,7 @@ class ResponsesBody(Body):
             messages=self._messages(),
             tools=toolbox.functions,
             tool_choice=self._tool_choice(),
+            parallel_calls=self.parallel_tool_calls,
             thinking=self.reasoning.effort != "none",
             switches=self.chat_template_kwargs,
         )

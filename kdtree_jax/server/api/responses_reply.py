@@ -40,8 +40,7 @@ class ResponsesReply(Reply):
         streams: bool,
     ) -> None:
         """`repeated` are the request's fields that a response has too."""
-        parallel_calls = repeated["parallel_tool_calls"]
-        super().__init__(model, [request], streams=streams, parallel_calls=parallel_calls)
+        super().__init__(model, [request], streams=streams)
         self._toolbox = toolbox
         self._numbers = count()
         self._is_announced = False
