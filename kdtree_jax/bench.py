@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from kdtree_jax.benchmarks import (
+    auto,
     decode,
     grammar,
     kernels,
@@ -29,6 +30,7 @@ _ON_A_MODEL = {
     "serving": serving,
     "server": server,
     "grammar": grammar,
+    "auto": auto,
     "decode": decode,
     "pretrained": pretrained,
     "throughput": throughput,

@@ -1,18 +1,23 @@
 """Turns the user's options into a checked plan. Nothing loads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.buckets import CPU_BUDGETS, GPU_BUDGETS, Buckets
+from kdtree_jax.engine.buckets import CPU_BUDGETS, Buckets, gpu_budgets
 from kdtree_jax.engine.model_runner import ModelRunner
 from kdtree_jax.errors import UserError, require_bool, require_int
 from kdtree_jax.inputs import InputProcessor
+from kdtree_jax.layers.parameter import bytes_per_device, named_parameters
 from kdtree_jax.loading.blueprint import Blueprint, ModelOptions
 from kdtree_jax.loading.device_memory import DeviceMemory
 from kdtree_jax.loading.memory_plan import MemoryPlan
 from kdtree_jax.sharding import make_mesh
+from kdtree_jax.targets.protocol import Target
 from pallas_kernels.tree_build.frontier import MAX_BUDGET
+
+# With fewer experts on a device, cutting a tree takes longer than reading them would.
+_LEAST_EXPERT_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class EngineConfig:
     buckets: Buckets
     plan: MemoryPlan
     prefix_caching: bool = True
+    capture_collectives: bool = False
 
     @classmethod
     def make(
@@ -33,6 +39,7 @@ class EngineConfig:
         max_num_seqs: int = 32,
         max_cache_tokens: int | None = None,
         enable_prefix_caching: bool = True,
+        capture_collectives: bool = False,
         memory: DeviceMemory | None = None,
     ) -> "EngineConfig":
         """With `memory`, plans for devices that need not be here."""
@@ -44,6 +51,7 @@ class EngineConfig:
         if draft_topk is not None:
             require_int("draft_topk", draft_topk, 1)
         max_num_seqs = require_int("max_num_seqs", max_num_seqs, 1)
+        capture_collectives = require_bool("capture_collectives", capture_collectives)
         prefix_caching = require_bool("enable_prefix_caching", enable_prefix_caching)
 
         blueprint = Blueprint.read(options, with_drafter=fixed != 0)
@@ -61,13 +69,17 @@ class EngineConfig:
             blueprint.kernel_backends()  # a back end that cannot run should not cost a download
             memory = DeviceMemory.here(make_mesh(blueprint.target.runtime.shards).size)
         on_gpu = memory.fraction is not None
-        budgets = (GPU_BUDGETS if on_gpu else CPU_BUDGETS) if fixed is None else (fixed,)
+        budgets: tuple[int, ...] = CPU_BUDGETS if fixed is None else (fixed,)
+        if on_gpu and fixed is None and blueprint.drafter is not None:
+            budgets = gpu_budgets(blueprint.drafter.depth)
         buckets = Buckets.make(
             {TreeShape.fit(b, draft_topk, blueprint.drafter, config.vocab_size) for b in budgets},
             context=max_model_len or config.max_positions,
             max_num_seqs=max_num_seqs,
             on_gpu=on_gpu,
         )
+        if on_gpu and fixed is None and _cutting_trees_can_pay(blueprint.target):
+            buckets = replace(buckets, expert_share=config.expert_share)
         plan = MemoryPlan.make(
             blueprint,
             memory,
@@ -76,7 +88,7 @@ class EngineConfig:
             max_cache_tokens=max_cache_tokens,
             tokens_a_pass=buckets.tokens_a_pass,
         )
-        return cls(blueprint, buckets, plan, prefix_caching)
+        return cls(blueprint, buckets, plan, prefix_caching, capture_collectives)
 
     @property
     def shape(self) -> TreeShape:
@@ -90,9 +102,15 @@ class EngineConfig:
             pages=self.plan.pages,
             max_model_len=self.plan.max_model_len,
             with_trees=with_trees,
+            capture_collectives=self.capture_collectives,
             grammars=self.blueprint.grammars,
         )
 
     @property
     def inputs(self) -> InputProcessor:
         return InputProcessor(self.blueprint, self.plan.max_model_len)
+
+
+def _cutting_trees_can_pay(target: Target) -> bool:
+    experts = [weight for weight in named_parameters(target).values() if "experts" in weight.axes]
+    return bytes_per_device(experts, target.runtime.shards) >= _LEAST_EXPERT_BYTES

@@ -45,6 +45,7 @@ class LLM:
         enable_prefix_caching: reuse the cached pages of any prefix that was seen before.
         max_cache_tokens: the page pool's size; by default what fits, up to a full context for
             each slot. `max_model_len`'s default follows it down.
+        capture_collectives: on GPUs, put the collectives inside the CUDA graphs.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class LLM:
         draft_revision: str | None = None,
         enable_prefix_caching: bool = True,
         max_cache_tokens: int | None = None,
+        capture_collectives: bool = False,
     ) -> None:
         options = ModelOptions(
             model=model,
@@ -87,6 +89,7 @@ class LLM:
             max_num_seqs=max_num_seqs,
             max_cache_tokens=max_cache_tokens,
             enable_prefix_caching=enable_prefix_caching,
+            capture_collectives=capture_collectives,
         )
         self._client = EngineClient(self._config)
 

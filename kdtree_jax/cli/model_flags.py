@@ -38,6 +38,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         default=True,
         help="reuse the pages of a prefix that was seen before (default: on)",
     )
+    add(
+        "--capture-collectives",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="put the collectives inside the CUDA graphs (default: off)",
+    )
     add("--kernel-backend", choices=BACKENDS, default="auto", help="auto: Mosaic where it can run")
     add("--load-format", choices=LOAD_FORMATS, default="auto", help="dummy makes random weights")
     add(
@@ -75,5 +81,6 @@ def make_config(
         max_num_seqs=args.max_num_seqs,
         max_cache_tokens=args.max_cache_tokens,
         enable_prefix_caching=args.enable_prefix_caching,
+        capture_collectives=args.capture_collectives,
         memory=memory,
     )

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 from kdtree_jax.decode.choose import choose_tokens
 from kdtree_jax.decode.commit import emit, extend_caches, extend_drafter_cache
 from kdtree_jax.decode.state import DecodeState, Rows, Status
+from kdtree_jax.decode.tree_cut import cut_tree
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Caches, Weights
 from kdtree_jax.layers.cache import NO_PAGE, AttentionMetadata
@@ -116,7 +117,8 @@ def draft_tree(shape: TreeShape, weights: Weights, caches: Caches, live: LiveRow
         log_probs, token_ids = _draft(shape, weights, caches, rows)
     with jax.named_scope("build"):
         roots = jnp.take_along_axis(rows.tokens, rows.lengths[:, None], 1)[:, 0]
-        return build_tree(log_probs, token_ids, roots, budget=shape.budget, backend=backend)
+        tree = build_tree(log_probs, token_ids, roots, budget=shape.budget, backend=backend)
+        return tree if rows.prices is None else cut_tree(tree, rows.prices)
 
 
 def verify(weights: Weights, caches: Caches, live: LiveRows, tree: Tree) -> TargetPass:

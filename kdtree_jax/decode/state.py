@@ -54,6 +54,7 @@ class Rows(NamedTuple):
     sampler: Sampler | None = None
     logprobs: Float32[Array, "B max_model_len"] | None = None  # of the output, placed as `tokens`
     edits: LogitEdits | None = None
+    prices: Float32[Array, "B Q"] | None = None  # of each node, if trees are to be cut by them
 
 
 class DecodeState(NamedTuple):

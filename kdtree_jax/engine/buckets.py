@@ -9,9 +9,7 @@ from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.layers.cache import pages_for
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
-# What `auto` chooses from. With the root, each fills the attention kernel's tiles. A CPU pays for
-# every node and compiles slowly, so it gets one small tree.
-GPU_BUDGETS = 0, 7, 15, 31
+# What `auto` chooses from on a CPU, which pays for every node and compiles slowly.
 CPU_BUDGETS = 0, 7
 # Tokens in a prefill pass. The largest is a step's budget, which bounds a stream's pause. On a GPU
 # a pass of any size reads nearly every expert, so it takes that many to keep the card busy.
@@ -19,6 +17,12 @@ GPU_PREFILL_SIZES = 128, 512, 1024, 2048
 CPU_PREFILL_SIZES = (128,)
 # A larger round is bound by arithmetic, so doubling its trees cannot pay.
 _MOST_USEFUL_NODES = 1024
+
+
+def gpu_budgets(depth: int) -> tuple[int, ...]:
+    """What `auto` chooses from. With the root, each fills the attention kernel's tiles. Only a
+    drafter that looks far ahead has use for the largest."""
+    return 0, 7, 15 if depth < 8 else 31
 
 
 class Rounds(NamedTuple):
@@ -65,6 +69,8 @@ class Buckets:
     prefill_tiles: tuple[int, ...]  # in a pass, rising
     max_num_seqs: int
     rounds: Rounds = ONE_ROUND
+    # Of a layer's experts, the share that one token picks. 0 means that trees are not cut.
+    expert_share: float = 0.0
 
     @classmethod
     def make(

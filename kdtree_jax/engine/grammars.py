@@ -20,7 +20,7 @@ from kdtree_jax.text.grammar.grammar import Grammar, GrammarError
 from kdtree_jax.text.grammar.matcher import Matcher, mask_bytes
 
 # Gives process 0's result of a function, on every host.
-Decide = Callable[[Callable[[], list[int]]], list[int]]
+Decide = Callable[[Callable[[], list[Any]]], list[Any]]
 
 # The CPU time that a row may spend on masks in a round that it shares, and how much it may save up.
 MASK_SECONDS = 0.002

@@ -8,27 +8,27 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from kdtree_jax.decode.round import RoundResult
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.state import Status
+from kdtree_jax.engine.auto.acceptance import RoundOutcomes
+from kdtree_jax.engine.auto.budget import Workload, workload_of
+from kdtree_jax.engine.auto.tuner import TreeChoice, Tuner
 from kdtree_jax.engine.batching import BatchPolicy
 from kdtree_jax.engine.buckets import Batch, Mode
-from kdtree_jax.engine.budget import BudgetPolicy, Workload, pacing_rows, workload_of
 from kdtree_jax.engine.delta import Delta, NonFiniteLogitsError
 from kdtree_jax.engine.grammars import CompileQueue, Decide, tree_masks
+from kdtree_jax.engine.in_flight import Member, SentPrefill, SentRounds, staying
 from kdtree_jax.engine.model_runner import ModelRunner
 from kdtree_jax.engine.pipeline import Pipeline
 from kdtree_jax.engine.plan import StepPlan
-from kdtree_jax.engine.report import Reports, RowReport, StepReport, read_scores
+from kdtree_jax.engine.report import RowReport, StepReport, read_scores
 from kdtree_jax.engine.scheduler import Scheduler
 from kdtree_jax.engine.sequence import Sequence
-from kdtree_jax.engine.steps import DecodeStep
 from kdtree_jax.layers.embed_head import Scores
 from kdtree_jax.text.grammar.grammar import Grammar
 from pallas_kernels.attention.geometry import PAGE_SIZE
@@ -49,33 +49,6 @@ class Counters:
     accepted_drafts: int = 0
 
 
-class _Member(NamedTuple):
-    """A sequence as it was when a step took it along."""
-
-    sequence: Sequence
-    preemptions: int
-
-    @property
-    def stayed(self) -> bool:
-        """If it has ended or was preempted since, that step's result is of no use."""
-        return self.sequence.slot is not None and self.sequence.preemptions == self.preemptions
-
-
-class _Prefill(NamedTuple):
-    result: jax.Array
-    sequences: set[Sequence]
-    starts: list[tuple[_Member, Reports]]
-    scored: list[tuple[_Member, int]]  # if any tile is scored: each tile's sequence and page
-
-
-class _Rounds(NamedTuple):
-    result: Reports
-    members: list[_Member]  # by row
-    step: DecodeStep
-    workload: Workload
-    trees: RoundResult | None
-
-
 class EngineLoop:
     def __init__(
         self, runner: ModelRunner, deliver: Callable[[int, list[Delta]], None], decide: Decide
@@ -88,11 +61,13 @@ class EngineLoop:
         self.compile_queue = CompileQueue(runner.grammars, decide)
         self._deliver = deliver
         self._decide = decide
-        self._budgets = BudgetPolicy(
-            [s.budget for s in runner.buckets.shapes], runner.buckets.rounds
+        buckets = runner.buckets
+        budgets = [shape.budget for shape in buckets.shapes]
+        self._tuner = Tuner(
+            budgets, buckets.rounds, slots=buckets.max_num_seqs, expert_share=buckets.expert_share
         )
         self._batches = BatchPolicy(runner)
-        self._pipeline = Pipeline[_Prefill | _Rounds](self._clock)
+        self._pipeline = Pipeline[SentPrefill | SentRounds](self._clock)
         self._sequences = defaultdict[int, dict[int, Sequence]](dict)  # by caller and index
         self._deltas = defaultdict[int, list[Delta]](list)  # not delivered yet, by caller
 
@@ -163,8 +138,9 @@ class EngineLoop:
         return int(rate * sequence.passes_in_flight) < sequence.tokens_left
 
     def _send(self, plan: StepPlan, was_idle: bool) -> None:
-        size, mode, masked, budget = self._decide(partial(self._choose, plan.decodes, was_idle))
-        batch = Batch(size, Mode(mode), bool(masked))
+        for start in plan.starts:
+            self._tuner.start(start.sequence.held_slot)
+        batch, choice = _from_json(self._decide(partial(self._choose, plan.decodes, was_idle)))
         scoring = any(sequence.tokens_to_score(page) for sequence, page in plan.tiles)
         if batch not in self.runner.ready or (scoring and not self.runner.can_score):
             # A step that ended while this compiles would seem to have taken no time.
@@ -175,44 +151,52 @@ class EngineLoop:
         if plan.decodes and batch.masked:
             self._send_masked_round(plan.decodes, batch)
         elif plan.decodes:
-            self._pipeline.dispatch(partial(self._send_rounds, plan.decodes, batch, budget))
+            self._pipeline.dispatch(partial(self._send_rounds, plan.decodes, batch, choice))
 
-    def _choose(self, decodes: list[Sequence], was_idle: bool) -> list[int]:
-        """The batch's size and mode, and the tree budget. Measured times decide these."""
-        running = self.scheduler.running
-        batch = self._batches.choose(running, len(decodes), was_idle=was_idle)
+    def _choose(self, decodes: list[Sequence], was_idle: bool) -> list[Any]:
+        """The batch and the trees, as JSON. Measured times decide these."""
+        batch = self._batches.choose(self.scheduler.running, len(decodes), was_idle=was_idle)
         offered = [shape.budget for shape in self.runner.buckets.shapes_for(batch.size)]
-        if not decodes or batch.masked or len(offered) == 1:
-            return [*batch, offered[0]]
-        return [*batch, self._budgets.choose(_workload(batch, decodes), offered)]
+        choice = TreeChoice(offered[0])
+        if decodes and self._is_tuned(batch):
+            left = {sequence.held_slot: sequence.tokens_left for sequence in decodes}
+            others_wait = bool(self.scheduler.waiting)
+            workload = _workload(batch, decodes)
+            choice = self._tuner.choose(workload, offered, left, others_wait=others_wait)
+        prices = None if choice.prices is None else choice.prices.tolist()
+        return [*batch, choice.budget, prices, choice.trial]
 
-    def _send_prefill(self, plan: StepPlan, mode: Mode, scoring: bool) -> _Prefill:
+    def _is_tuned(self, batch: Batch) -> bool:
+        return len(self.runner.buckets.shapes) > 1 and not batch.masked
+
+    def _send_prefill(self, plan: StepPlan, mode: Mode, scoring: bool) -> SentPrefill:
         result = self.runner.prefill(plan.tiles)
         scored = []
         if scoring:
             result = self.runner.score(plan.tiles)
-            scored = [(_member(sequence), page) for sequence, page in plan.tiles]
+            scored = [(Member.of(sequence), page) for sequence, page in plan.tiles]
         self.counters.prefill_tokens += sum(len(s.page_tokens(page)) for s, page in plan.tiles)
         starts = [
-            (_member(start.sequence), self.runner.start(start, plan.tiles[start.tile], mode))
+            (Member.of(start.sequence), self.runner.start(start, plan.tiles[start.tile], mode))
             for start in plan.starts
         ]
-        return _Prefill(
+        return SentPrefill(
             result, {sequence for sequence, _ in (*plan.tiles, *plan.starts)}, starts, scored
         )
 
-    def _send_rounds(self, decodes: list[Sequence], batch: Batch, budget: int) -> _Rounds:
-        shape = next(shape for shape in self.runner.buckets.shapes if shape.budget == budget)
+    def _send_rounds(self, decodes: list[Sequence], batch: Batch, choice: TreeChoice) -> SentRounds:
+        shape = next(each for each in self.runner.buckets.shapes if each.budget == choice.budget)
         step = self.runner.decode_step(batch, shape)
-        reports, trees = self.runner.decode(decodes, step)
+        reports, trees = self.runner.decode(decodes, step, choice.prices)
         for sequence in decodes:
             sequence.passes_in_flight += step.rounds
-        return _Rounds(reports, list(map(_member, decodes)), step, _workload(batch, decodes), trees)
+        workload = _workload(batch, decodes) if self._is_tuned(batch) else None
+        return SentRounds(reports, list(map(Member.of, decodes)), choice, workload, trees)
 
     def _send_masked_round(self, decodes: list[Sequence], batch: Batch) -> None:
         """The masks need every earlier token, so the host catches up during the verify pass."""
         runner = self.runner
-        members = list(map(_member, decodes))
+        members = list(map(Member.of, decodes))
         rows = runner.inputs.batch_rows(decodes, batch.size)
         drafted = runner.draft_and_verify(rows, batch)
         for sequence in decodes:
@@ -220,73 +204,53 @@ class EngineLoop:
         while self._pipeline.steps:
             self._read_oldest()
 
-        def commit() -> _Rounds:
-            live = {row: member.sequence for row, member in enumerate(members) if member.stayed}
+        def commit() -> SentRounds:
+            live = staying(members)
             masks = tree_masks(live, np.asarray(drafted), runner.inputs.vocab_size, self._decide)
             reports, trees = runner.commit(rows, batch, masks)
-            step = DecodeStep(batch, runner.buckets.masked_shape, 1, trees is not None)
-            return _Rounds(reports, members, step, _workload(batch, decodes), trees)
+            choice = TreeChoice(runner.buckets.masked_shape.budget)
+            return SentRounds(reports, members, choice, None, trees)
 
         self._pipeline.dispatch(commit)
 
     def _read_oldest(self) -> None:
         sent, _, seconds = self._pipeline.collect(lambda sent: sent.result.block_until_ready())
-        if isinstance(sent, _Prefill):
+        if isinstance(sent, SentPrefill):
             self._read_prefill(sent, seconds)
         else:
             self._read_rounds(sent, seconds)
         self._flush()
 
-    def _read_prefill(self, sent: _Prefill, seconds: float) -> None:
+    def _read_prefill(self, sent: SentPrefill, seconds: float) -> None:
         for sequence in sent.sequences:
             sequence.prefill_seconds += seconds
-        for tile, (member, page) in enumerate(sent.scored):
-            if member.stayed and (tokens := member.sequence.tokens_to_score(page)):
-                scores = read_scores(np.asarray(sent.result)[tile, : len(tokens)])
-                self._record_scores(member.sequence, scores)
-        for member, reports in sent.starts:
-            if member.stayed:
-                member.sequence.passes_in_flight -= 1
-                self._record(member.sequence, StepReport(reports).rows()[0], Delta(0))
+        for sequence, scores in sent.scores():
+            self._record_scores(sequence, scores)
+        for sequence, row in sent.first_tokens():
+            sequence.passes_in_flight -= 1
+            self._record(sequence, row, Delta(sequence.index))
 
-    def _read_rounds(self, sent: _Rounds, seconds: float) -> None:
-        live = {row: member.sequence for row, member in enumerate(sent.members) if member.stayed}
-        if not live:
+    def _read_rounds(self, sent: SentRounds, seconds: float) -> None:
+        if not (live := staying(sent.members)):
             return
         report = StepReport(sent.result)
-        self._learn(sent, report, live, seconds)
-        rows = report.rows()
-        trees = jax.device_get(sent.trees)
-        for row, sequence in live.items():
-            ran = [index for index, count in enumerate(rows[row].counts) if count]
-            sequence.passes_in_flight -= sent.step.rounds
-            sequence.rounds += len(ran)
-            rounds = Delta(
-                request=0,
-                round_counts=[rows[row].counts[index] for index in ran],
-                budget=sent.step.shape.budget,
-                round_seconds=seconds,
-                trees=[jax.tree.map(itemgetter((i, row)), trees) for i in ran] if trees else (),
-            )
-            self._record(sequence, rows[row], rounds)
+        self._learn(sent, report.outcomes(list(live)), list(live.values()), seconds)
+        for sequence, row, rounds in sent.rows(report, seconds):
+            sequence.passes_in_flight -= len(row.counts)
+            sequence.rounds += len(rounds.round_counts)
+            self._record(sequence, row, rounds)
 
     def _learn(
-        self, sent: _Rounds, report: StepReport, live: dict[int, Sequence], seconds: float
+        self, sent: SentRounds, outcomes: RoundOutcomes, live: list[Sequence], seconds: float
     ) -> None:
-        budget = sent.step.shape.budget
         self._batches.add_step(seconds)
-        if budget:
-            self.counters.drafted_rounds += report.uncut_rounds(list(live))
-            self.counters.accepted_drafts += report.accepted_drafts(list(live))
-        if len(self.runner.buckets.shapes) == 1 or sent.step.batch.masked:
-            return
-        left = {row: sequence.tokens_left for row, sequence in live.items()}
-        rows = pacing_rows(left, others_wait=bool(self.scheduler.waiting))
-        for nodes in report.accepted_nodes(rows):
-            self._budgets.add_nodes(budget, nodes)
-        # Rounds in which every row had ended are cheap, and would flatter their budget.
-        if report.ran_every_round(list(live)):
-            self._budgets.add_time(sent.workload, budget, seconds / sent.step.rounds)
+        if sent.choice.budget and not sent.choice.trial:
+            self.counters.drafted_rounds += int(outcomes.whole.sum())
+            self.counters.accepted_drafts += int((outcomes.paths > 0).sum())
+        if sent.workload is not None:
+            slots = [sequence.held_slot for sequence in live]
+            round_seconds = seconds / len(outcomes.paths)
+            self._tuner.learn(sent.workload, sent.choice, slots, outcomes, round_seconds)
 
     def _record(self, sequence: Sequence, row: RowReport, rounds: Delta) -> None:
         self.scheduler.extend(sequence, row.tokens)
@@ -297,7 +261,6 @@ class EngineLoop:
         if row.status == Status.NON_FINITE:
             error = sequence.grammar_error or _non_finite(len(sequence.token_ids))
         delta = rounds._replace(
-            request=sequence.index,
             token_ids=row.tokens,
             scores=read_scores(row.scores) if sequence.params.logprobs else None,
             finish_reason=finish_reason,
@@ -341,8 +304,10 @@ class EngineLoop:
         return time.perf_counter() - self.runner.compile_seconds
 
 
-def _member(sequence: Sequence) -> _Member:
-    return _Member(sequence, sequence.preemptions)
+def _from_json(decision: list[Any]) -> tuple[Batch, TreeChoice]:
+    size, mode, masked, budget, prices, trial = decision
+    prices = None if prices is None else np.array(prices, np.float32)
+    return Batch(size, Mode(mode), masked), TreeChoice(budget, prices, trial)
 
 
 def _workload(batch: Batch, decodes: list[Sequence]) -> Workload:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Float32
 from tqdm import tqdm
 
 from kdtree_jax.decode.round import RoundResult
@@ -55,6 +56,7 @@ class ModelRunner:
         max_model_len: int,
         with_trees: bool = False,
         grammars: GrammarCompiler | None = None,
+        capture_collectives: bool = False,
     ) -> None:
         self.grammars = grammars
         self.weights = weights
@@ -67,7 +69,7 @@ class ModelRunner:
             stop_token_ids=weights.stop_token_ids,
         )
         self.state = self._allocate()
-        self.programs = Programs(weights)
+        self.programs = Programs(weights, capture_collectives=capture_collectives)
         self._workspaces: dict[int, Workspace] = {}  # of masked rounds, by batch size
         self.ready: set[Batch] = set()
         self.compile_seconds = self.last_compile_seconds = 0.0
@@ -147,9 +149,12 @@ class ModelRunner:
         return reports
 
     def decode(
-        self, sequences: list[Sequence], step: DecodeStep
+        self,
+        sequences: list[Sequence],
+        step: DecodeStep,
+        prices: Float32[Any, "rows Q"] | None = None,
     ) -> tuple[Reports, RoundResult | None]:
-        reports, trees = self.run(step, self.inputs.batch_rows(sequences, step.batch.size))
+        reports, trees = self.run(step, self.inputs.priced_rows(sequences, step, prices))
         reports.copy_to_host_async()
         return reports, trees
 
@@ -170,7 +175,9 @@ class ModelRunner:
         return reports, trees
 
     def decode_step(self, batch: Batch, shape: TreeShape) -> DecodeStep:
-        return DecodeStep(batch, shape, self.buckets.rounds.at(shape.budget), self._with_trees)
+        rounds = self.buckets.rounds.at(shape.budget)
+        cuts = bool(shape.budget and self.buckets.expert_share)
+        return DecodeStep(batch, shape, rounds, self._with_trees, cuts)
 
     def run(self, step: Step, inputs: Any) -> Any:
         state, report = self.programs.run(step, self._state_for(step), inputs)

@@ -9,21 +9,31 @@ from jax import lax
 from jaxtyping import Array, Int32
 
 from kdtree_jax.decode.state import Status
+from kdtree_jax.decode.tree_cut import probabilities
+from kdtree_jax.engine.auto.acceptance import RoundOutcomes
 from kdtree_jax.layers.embed_head import Scores
 from kdtree_jax.layers.sampler import Choice
+from pallas_kernels import Tree
 
-# For each of the N places on a row's path: its row's status and count, the token, the node, and
-# then the scores.
+# For each of the N places on a row's path: its row's status and count, the token, the node, the
+# size and the promise of a tree that was cut, and then the scores.
 Report = Int32[Array, "B N columns"]
 Reports = Int32[Array, "passes B N columns"]
-_SCORES = 4
+_SCORES = 6
 
 
 def make_report(
-    status: Int32[Array, "B"], counts: Int32[Array, "B"], choice: Choice, path: Int32[Array, "B N"]
+    status: Int32[Array, "B"],
+    counts: Int32[Array, "B"],
+    choice: Choice,
+    path: Int32[Array, "B N"],
+    cut: Tree | None = None,
 ) -> Report:
     """The first `counts` of each row's N choices were emitted."""
-    columns = jnp.broadcast_arrays(status[:, None], counts[:, None], choice.tokens, path)
+    nodes = jnp.ones_like(counts) if cut is None else cut.actual
+    promised = jnp.ones(len(counts), jnp.float32) if cut is None else probabilities(cut).sum(1)
+    of_tree = nodes[:, None], lax.bitcast_convert_type(promised, jnp.int32)[:, None]
+    columns = jnp.broadcast_arrays(status[:, None], counts[:, None], choice.tokens, path, *of_tree)
     logprobs = jnp.zeros(path.shape, jnp.float32) if choice.logprobs is None else choice.logprobs
     scores = pack_scores(Scores(logprobs, choice.top_logprobs, choice.top_ids))
     return jnp.concatenate([jnp.stack(columns, -1), scores], -1)
@@ -73,18 +83,13 @@ class StepReport:
             for status, counts, (start, end) in columns
         ]
 
-    def ran_every_round(self, rows: list[int]) -> bool:
-        return bool(self._counts[-1, rows].any())
-
-    def accepted_nodes(self, rows: list[int]) -> list[list[int]]:
-        """In each pass, of those `rows` that no stop or limit cut short. Roots are among them."""
-        uncut = self._emitted[:, rows] & (self._statuses[:, rows, None] == Status.RUNNING)
-        return [
-            paths[kept].tolist() for paths, kept in zip(self._paths[:, rows], uncut, strict=True)
-        ]
-
-    def uncut_rounds(self, rows: list[int]) -> int:
-        return int((self._emitted[:, rows, 0] & (self._statuses[:, rows] == Status.RUNNING)).sum())
-
-    def accepted_drafts(self, rows: list[int]) -> int:
-        return int(self._emitted[:, rows, 1:].sum())
+    def outcomes(self, rows: list[int]) -> RoundOutcomes:
+        emitted = self._emitted[:, rows]
+        ran = emitted[..., 0]
+        first = self._columns[:, rows, 0]
+        return RoundOutcomes(
+            paths=np.where(emitted, self._paths[:, rows], -1),
+            whole=ran & (self._statuses[:, rows] == Status.RUNNING),
+            nodes=first[..., 4] * ran,
+            promised=first[..., 5].view(np.float32),
+        )

@@ -184,9 +184,8 @@ class Scheduler:
         self.waiting.setdefault(sequence.caller, deque()).appendleft(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        assert sequence.slot is not None
         self.running.remove(sequence)
-        self._free_slots.append(sequence.slot)
+        self._free_slots.append(sequence.held_slot)
         self.pool.release(sequence.pages)
         sequence.slot = None
         sequence.pages = []

@@ -47,6 +47,11 @@ class Sequence:
         return cls(caller, index, params, list(prompt_ids), len(prompt_ids), max_length)
 
     @property
+    def held_slot(self) -> int:
+        assert self.slot is not None
+        return self.slot
+
+    @property
     def output_length(self) -> int:
         return len(self.token_ids) - self.prompt_length
 

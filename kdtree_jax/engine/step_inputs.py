@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Int32
+from jaxtyping import Float32, Int32
 
 from kdtree_jax.decode.packed_prefill import Tiles
 from kdtree_jax.decode.sampling_params import SamplingParams
@@ -53,7 +53,7 @@ class StepInputs:
             case StartStep():
                 return self.new_row(Start(_NOBODY, tile=0))
             case DecodeStep():
-                return self.batch_rows([], step.batch.size)
+                return self.priced_rows([], step, None)
             case DraftStep() | VerifyStep():
                 return self.batch_rows([], step.size)
             case CommitStep():
@@ -82,6 +82,17 @@ class StepInputs:
     def batch_rows(self, sequences: list[Sequence], size: int) -> BatchRows:
         slots = [sequence.slot for sequence in sequences] + [self.slots] * (size - len(sequences))
         return BatchRows(_array(slots), self._page_table(sequences, size))
+
+    def priced_rows(
+        self, sequences: list[Sequence], step: DecodeStep, prices: Float32[Any, "rows Q"] | None
+    ) -> BatchRows:
+        """A price of 0 cuts nothing."""
+        rows = self.batch_rows(sequences, step.batch.size)
+        if not step.cuts:
+            return rows
+        padded: Any = np.zeros((step.batch.size, step.shape.budget + 1), np.float32)
+        padded[: len(sequences)] = 0 if prices is None else prices
+        return rows._replace(prices=padded)
 
     def new_row(self, start: Start) -> NewRow:
         sequence = start.sequence

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
 from kdtree_jax.decode.choose import choose_tokens
 from kdtree_jax.decode.commit import emit
@@ -108,6 +108,7 @@ class StartStep:
 class BatchRows(NamedTuple):
     slots: Int32[Array, "B"]
     page_table: Int32[Array, "B P"]
+    prices: Float32[Array, "B Q"] | None = None
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ class DecodeStep:
     shape: TreeShape
     rounds: int
     with_trees: bool
+    cuts: bool = False  # whether its inputs have prices
 
     def __call__(
         self, weights: Weights, state: DeviceState, batch: BatchRows
@@ -134,7 +136,8 @@ def gather_rows(state: DeviceState, batch: BatchRows, mode: Mode = Mode.GREEDY) 
     slots = state.slots
     rows = jax.tree.map(lambda field: field.take(batch.slots, 0, mode="clip"), slots)
     status = jnp.where(batch.slots < len(slots.status), rows.status, jnp.int32(Status.IDLE))
-    return _in_mode(rows._replace(status=status, page_table=batch.page_table), mode)
+    rows = rows._replace(status=status, page_table=batch.page_table, prices=batch.prices)
+    return _in_mode(rows, mode)
 
 
 def store_rows(state: DeviceState, batch: BatchRows, rows: Rows) -> DeviceState:
@@ -149,7 +152,8 @@ def report_round(
     rows: Rows, result: RoundResult, *, with_trees: bool
 ) -> tuple[Report, RoundResult | None]:
     assert result.choice is not None
-    report = make_report(rows.status, result.counts, result.choice, result.path)
+    cut = None if rows.prices is None else result.tree
+    report = make_report(rows.status, result.counts, result.choice, result.path, cut)
     return report, result._replace(choice=None) if with_trees else None
 
 

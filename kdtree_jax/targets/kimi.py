@@ -67,6 +67,10 @@ class KimiConfig:
             prediction_layers=text.integer("num_nextn_predict_layers", 0, low=0),
         )
 
+    @property
+    def expert_share(self) -> float:
+        return self.moe.experts_per_token / self.moe.experts
+
     def split_sizes(self) -> dict[str, int]:
         group = int4.GROUP if self.moe.packed else 1
         return {

@@ -56,6 +56,10 @@ class LlamaConfig:
             tied_embeddings=config.boolean("tie_word_embeddings", False),
         )
 
+    @property
+    def expert_share(self) -> float:
+        return 0.0
+
     def split_sizes(self) -> dict[str, int]:
         return {
             "num_attention_heads": self.attention.heads,

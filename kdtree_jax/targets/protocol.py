@@ -32,6 +32,10 @@ class TargetConfig(Protocol):
     @property
     def stop_token_ids(self) -> tuple[int, ...]: ...
 
+    @property
+    def expert_share(self) -> float:
+        """Of a layer's routed experts, the share that one token picks. 0 if there are none."""
+
     def split_sizes(self) -> dict[str, int]:
         """The sizes that the device count must divide, by name."""
 

@@ -2,10 +2,14 @@ import json
 from argparse import Namespace
 from functools import partial
 
+import numpy as np
 import pytest
 
-from kdtree_jax import bench
+from kdtree_jax import SamplingParams, Status, bench, decode_round, load_tokenizer, prefill
+from kdtree_jax.benchmarks.auto import replay
+from kdtree_jax.benchmarks.auto.drafts import Draft, record_drafts
 from kdtree_jax.benchmarks.throughput import workers
+from tests.support import toy
 from tests.support.commands import SMALL
 
 
@@ -32,6 +36,32 @@ def test_serving_runs_every_case_and_its_agents_hit_the_cache(toy_target, capsys
             found.setdefault(row["case"], []).append(row["result"])
     assert [len(results) for results in found.values()] == [5, 1, 2, 2, 2, 4, 2, 2, 1]
     assert found["agents"][1] > 50 and found["agents"][3] == 0
+
+
+def test_replayed_drafts_take_the_rounds_that_the_real_loop_takes(load_on):
+    weights, prompt = load_on(1, "demo"), load_tokenizer("demo").encode("class Stack:\n")
+    [drafts] = record_drafts(weights, [prompt], max_tokens=24, temperature=0, budget=7)
+    params = SamplingParams(max_tokens=24, ignore_eos=True)
+    state, rounds = prefill(weights, *toy.padded([prompt]), params, max_model_len=64), 0
+    while state.status[0] == Status.RUNNING:
+        state, rounds = decode_round(weights, state, budget=7)[0], rounds + 1
+    assert rounds < 20
+    assert replay.replay_fixed([drafts], 7) == pytest.approx(
+        23 / rounds / replay.round_seconds(7, 8)
+    )
+
+
+@pytest.mark.parametrize("confidence", [0.1, 0.6, 0.95])
+def test_in_a_replay_auto_nearly_matches_the_best_fixed_budget(confidence):
+    """Chains whose every node is right with this chance."""
+    rng, odds = (
+        np.random.default_rng(0),
+        np.float32(confidence) ** np.arange(16) * (np.arange(16) < 8),
+    )
+    paths = np.minimum(rng.geometric(1 - confidence, (4, 2000)), 8)
+    requests = [[Draft(odds, list(range(length))) for length in each] for each in paths]
+    best = max(replay.replay_fixed(requests, budget) for budget in (0, 1, 2, 3, 5, 7))
+    assert replay.replay_auto(requests) > 0.95 * best
 
 
 def test_throughput_holds_auto_against_the_best_fixed_budget(toy_target, capsys):

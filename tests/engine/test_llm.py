@@ -8,8 +8,8 @@ import pytest
 
 from kdtree_jax import LLM, SamplingParams, generate
 from kdtree_jax.config import EngineConfig
-from kdtree_jax.engine import loop
-from kdtree_jax.engine.buckets import Rounds
+from kdtree_jax.engine.auto import tuner
+from kdtree_jax.engine.buckets import Buckets, Rounds
 from kdtree_jax.engine.delta import NonFiniteLogitsError
 from kdtree_jax.errors import UserError
 from kdtree_jax.loading.blueprint import ModelOptions
@@ -183,6 +183,15 @@ def test_budgets_are_clamped_and_plain_decoding_loads_no_drafter(toy_target, toy
 
     on_h200 = setup(memory=DeviceMemory.named("h200"), draft_topk=1)
     assert [shape[:2] for shape in on_h200.buckets.shapes] == [(0, 1), (7, 1)]
+    assert on_h200.buckets.expert_share == 0  # the toy's experts are too small to be worth it
+    kimi = ModelOptions(model="preset:kimi-k2.6", draft_model="preset:kimi-k2.6-dflash")
+    kimi = replace(kimi, dtype="bfloat16", tensor_parallel_size=8)
+    auto, fixed = (
+        EngineConfig.make(kimi, tree_budget=budget, memory=DeviceMemory.named("h200")).buckets
+        for budget in ("auto", 7)
+    )
+    assert [shape.budget for shape in auto.shapes] == [0, 7, 15]
+    assert (auto.expert_share, fixed.expert_share) == (8 / 384, 0)
     assert setup(tree_budget=15).shape[:2] == (15, 15)
     assert setup(tree_budget=100, draft_topk=1).shape[:2] == (7, 1)
     assert setup(tree_budget=512).shape[:2] == (512, 64)
@@ -207,19 +216,41 @@ def test_auto_changes_no_output_and_drafts_from_a_current_context(scripted_llm, 
 
 
 def test_auto_goes_by_the_slow_rows_once_nobody_waits(scripted_llm, outputs, monkeypatch):
-    calls, pacing_rows = [], loop.pacing_rows
+    calls, pacing_rows = [], tuner.pacing_rows
 
     def spy(left, others_wait):
-        calls.append((left, others_wait, pacing_rows(left, others_wait=others_wait)))
-        return calls[-1][-1]
+        paced = pacing_rows(left, others_wait=others_wait)
+        calls.append((list(left.values()), others_wait, [left[slot] for slot in paced]))
+        return paced
 
-    monkeypatch.setattr(loop, "pacing_rows", spy)
+    monkeypatch.setattr(tuner, "pacing_rows", spy)
     auto, params = scripted_llm(outputs, tree_budget="auto"), replace(TWENTY, max_tokens=12)
     auto.generate(PROMPTS[:2], [TWENTY, params])
-    assert calls[0] == ({0: 19, 1: 11}, False, [0])
+    assert calls[0] == ([20, 12], False, [20])
     calls.clear()
     auto.generate([*PROMPTS[:2], PROMPTS[4]], [TWENTY, params, params])
-    assert calls[0] == ({0: 19, 1: 11}, True, [1, 0])
+    assert calls[0] == ([20, 12], True, [12, 20])
+
+
+def test_prices_cut_each_rows_tree_and_change_no_token(scripted_llm, outputs, monkeypatch):
+    """The scripted chain's probabilities are 0.99, 0.98, 0.97 and so on."""
+    make = Buckets.make
+    monkeypatch.setattr(Buckets, "make", lambda *a, **k: replace(make(*a, **k), expert_share=0.25))
+    llm, learnt = scripted_llm(outputs, tree_budget="auto"), []
+    monkeypatch.setattr(tuner.Tuner, "learn", lambda *a: learnt.append(a[4]))
+    for prices, nodes in ((0.975, 2), [3, 1]), ((0, 0.955), [8, 5]):
+
+        def choose(_, workload, offered, left, others_wait, prices=prices):
+            return tuner.TreeChoice(7, np.float32(prices)[: len(left), None].repeat(8, 1))
+
+        learnt.clear()
+        monkeypatch.setattr(tuner.Tuner, "choose", choose)
+        completions = llm.generate(PROMPTS[:2], TWENTY)
+        assert [completion.token_ids for completion in completions] == outputs[:2]
+        assert learnt[0].nodes.tolist() == (learnt[0].paths >= 0).sum(-1).tolist() == [nodes]
+        promised = [np.exp(-0.01 * np.arange(count)).sum() for count in nodes]
+        np.testing.assert_allclose(learnt[0].promised[0], promised, rtol=1e-5)
+    assert completions[0].stats.compile_seconds == 0
 
 
 def test_several_rounds_in_a_dispatch_change_nothing(scripted_llm, outputs, perfect):

@@ -23,7 +23,7 @@ from kdtree_jax.benchmarks.round.stages import bytes_read, microseconds_by_stage
 from kdtree_jax.cli.command import note
 from kdtree_jax.decode.prefill import GPU_PREFILL_CHUNK
 from kdtree_jax.decode.tree_shape import TreeShape
-from kdtree_jax.engine.buckets import GPU_BUDGETS, Mode
+from kdtree_jax.engine.buckets import Mode
 from kdtree_jax.errors import require_int
 
 _ROOM = 256  # for the tokens that the timed rounds add
@@ -33,8 +33,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_mock_flag(parser)
     add_expert_sets_flag(parser)
-    add("--budgets", type=int, nargs="+", default=GPU_BUDGETS)
+    add("--budgets", type=int, nargs="+", default=[0, 7, 15, 31])
     add("--sampled-budgets", type=int, nargs="+", default=[], help="at temperature 1, top-p 0.95")
+    add(
+        "--cut-to",
+        type=int,
+        metavar="BUDGET",
+        help="also time each larger tree cut to this by price",
+    )
     add("--batch-size", type=int, default=1, help="requests in a round")
     add("--context", type=int, default=4096, help="cached tokens of each")
     add("--prefill", type=int, default=8192, help="the prompt's length, or 0 to leave prefill out")
@@ -64,9 +70,19 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         for mode, budgets in ((Mode.GREEDY, args.budgets), (Mode.SAMPLED, args.sampled_budgets))
         for budget in budgets
     ]
+    if args.cut_to is not None:
+        cut_to = require_int("--cut-to", args.cut_to, 1)
+        jobs += [job._replace(cut_to=cut_to) for job in jobs if job.tokens > cut_to + 1]
     jobs += [Job(min(GPU_PREFILL_CHUNK, prompt))] if prompt else []
 
-    driver = Driver(with_seeded_choices(weights), length, context, prompt, batch)
+    driver = Driver(
+        with_seeded_choices(weights),
+        length,
+        context,
+        prompt,
+        batch,
+        capture_collectives=config.capture_collectives,
+    )
     start = time.perf_counter()
     driver.compile(jobs)
     note(f"{len(jobs)} programs compiled side by side in {time.perf_counter() - start:.0f} s")
@@ -80,7 +96,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     by_budget = {}
     for job in jobs:
         yield (row := _profile(driver, job, times[job], ceilings, verbose=args.verbose))
-        if job.rounds and job.mode == Mode.GREEDY:
+        if job.rounds and job.mode == Mode.GREEDY and job.cut_to is None:
             by_budget[job.tokens - 1] = row
     if args.plot is not None:
         plot.draw(by_budget, f"{args.model} on an {jax.local_devices()[0].device_kind}", args.plot)

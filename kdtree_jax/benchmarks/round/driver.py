@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -41,17 +42,21 @@ _SETTINGS: dict[Mode, dict[str, Any]] = {
 class Job(NamedTuple):
     size: int | TreeShape  # a prefill pass's tokens, or a round's tree
     mode: Mode = Mode.GREEDY
+    cut_to: int | None = None  # the budget that prices leave of the tree
 
     @property
     def label(self) -> str:
         if isinstance(self.size, int):
             return "prefill"
         label = f"budget {self.size.budget}" if self.size.budget else "plain"
+        label += "" if self.cut_to is None else f" cut to {self.cut_to}"
         return f"{label}, {self.mode.name.lower()}" if self.mode else label
 
     @property
     def tokens(self) -> int:
-        return self.size if isinstance(self.size, int) else self.size.budget + 1
+        if isinstance(self.size, int):
+            return self.size
+        return (self.size.budget if self.cut_to is None else self.cut_to) + 1
 
     @property
     def rounds(self) -> int | None:
@@ -74,7 +79,14 @@ class Driver:
     """A round has `batch` rows of `context` cached tokens. Prefill is one `prompt`."""
 
     def __init__(
-        self, weights: Weights, length: int, context: int, prompt: int, batch: int = 1
+        self,
+        weights: Weights,
+        length: int,
+        context: int,
+        prompt: int,
+        batch: int = 1,
+        *,
+        capture_collectives: bool = False,
     ) -> None:
         self.weights = weights
         self.context = context
@@ -85,7 +97,12 @@ class Driver:
         # Only the first row's context may be a prompt's length.
         pages = pages_for(length) + (batch - 1) * pages_for(context + length - max(context, prompt))
         make = partial(
-            ModelRunner, buckets=buckets, pages=pages, max_model_len=length, with_trees=True
+            ModelRunner,
+            buckets=buckets,
+            pages=pages,
+            max_model_len=length,
+            with_trees=True,
+            capture_collectives=capture_collectives,
         )
         self._runners = {True: make(weights), False: make(weights.without_drafter())}
         for runner in self._runners.values():
@@ -141,10 +158,14 @@ class Driver:
 
     def _step(self, job: Job) -> DecodeStep:
         assert isinstance(job.size, TreeShape)
-        return self._runners[job.uses_drafter].decode_step(Batch(self.batch, job.mode), job.size)
+        step = self._runners[job.uses_drafter].decode_step(Batch(self.batch, job.mode), job.size)
+        return replace(step, cuts=job.cut_to is not None)
 
     def _dispatch(self, job: Job, rows: list[Sequence]) -> None:
-        _, self._result = self._runners[job.uses_drafter].decode(rows, self._step(job))
+        step = self._step(job)
+        too_dear = np.arange(step.shape.budget + 1) >= job.tokens
+        prices = np.tile(2 * too_dear.astype(np.float32), (len(rows), 1))
+        _, self._result = self._runners[job.uses_drafter].decode(rows, step, prices)
 
     def _check(self, job: Job) -> None:
         actual, counts = jax.device_get((self._result.tree.actual, self._result.counts))

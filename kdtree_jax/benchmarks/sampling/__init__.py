@@ -12,7 +12,7 @@ import numpy as np
 
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.state import sampler_of
-from kdtree_jax.engine.compile.compiler import compiler_options
+from kdtree_jax.engine.compile.compiler import GPU_COMPILER_OPTIONS
 from kdtree_jax.errors import require_int
 from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.layers.sampler import sample_tokens
@@ -33,7 +33,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Times are of whole calls, dispatch included, and the argmax they replace is not taken off."""
     rng, width = np.random.default_rng(0), require_int("--vocab-shard", args.vocab_shard, 1)
-    options = compiler_options(on_gpu=jax.default_backend() == "gpu")
+    options = GPU_COMPILER_OPTIONS if jax.default_backend() == "gpu" else None
     step = jax.jit(partial(sample_tokens, runtime=Runtime()), compiler_options=options)
     samplers = [jax.tree.map(lambda x: x[None], sampler_of(each)) for each in _SETTINGS.values()]
     inputs = [

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.stages import Compiled, Lowered
@@ -26,8 +26,25 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
 _CONCURRENT = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 
-def compiler_options(*, on_gpu: bool, concurrent: bool = False) -> dict[str, Any] | None:
-    return GPU_COMPILER_OPTIONS | (_CONCURRENT if concurrent else {}) if on_gpu else None
+# XLA's usual list, and the collectives. Its own all-reduce kernel cannot be captured.
+_CAPTURED_COLLECTIVES = {
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,COLLECTIVES"
+    ),
+    "xla_gpu_experimental_use_collective_kernels": "",
+}
+
+
+class GpuOptions(NamedTuple):
+    concurrent: bool = False
+    capture_collectives: bool = False
+
+    def for_xla(self) -> dict[str, Any]:
+        return (
+            GPU_COMPILER_OPTIONS
+            | (_CONCURRENT if self.concurrent else {})
+            | (_CAPTURED_COLLECTIVES if self.capture_collectives else {})
+        )
 
 
 def start_compiling(
@@ -37,18 +54,15 @@ def start_compiling(
     *,
     donated: tuple[int, ...],
     out_shardings: Any,
-    on_gpu: bool,
-    concurrent: bool = False,
+    gpu: GpuOptions | None,
 ) -> Future[Compiled]:
     """Lowers `step(*static, *arguments)` here, and compiles it in another thread.
 
-    The arguments are shapes with shardings. As under `jax.jit`, an equal request gets the same
-    program, so engines over models of one shape share theirs.
+    `gpu` is None on a CPU. The arguments are shapes with shardings. As under `jax.jit`, an equal
+    request gets the same program, so engines over models of one shape share theirs.
     """
     leaves, structure = jax.tree.flatten(arguments)
-    return _start(
-        step, static, tuple(leaves), structure, donated, out_shardings, on_gpu, concurrent
-    )
+    return _start(step, static, tuple(leaves), structure, donated, out_shardings, gpu)
 
 
 @lru_cache(maxsize=256)
@@ -59,14 +73,13 @@ def _start(
     structure: Any,
     donated: tuple[int, ...],
     out_shardings: Any,
-    on_gpu: bool,
-    concurrent: bool,
+    gpu: GpuOptions | None,
 ) -> Future[Compiled]:
-    options = compiler_options(on_gpu=on_gpu, concurrent=concurrent)
+    options = None if gpu is None else gpu.for_xla()
     mesh = jax.tree.leaves(out_shardings)[0].mesh
     request = step.__module__, step.__name__, *static, leaves, structure, donated, out_shardings
     # A CPU has no Mosaic kernels to lower, so JAX's own cache serves it.
-    path = program_files.path_for((*request, options), mesh) if on_gpu else None
+    path = program_files.path_for((*request, options), mesh) if options else None
     if path is not None and (contents := program_files.read(path)) is not None:
         future = _threads().submit(program_files.load, contents, mesh)
     else:

@@ -12,7 +12,7 @@ from jax.stages import Compiled
 from jaxtyping import Array, Int32
 
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.compile.compiler import start_compiling
+from kdtree_jax.engine.compile.compiler import GpuOptions, start_compiling
 from kdtree_jax.engine.masked_steps import DraftStep, MaskedStep, Step, VerifyStep
 from kdtree_jax.engine.packing import Packing, pack
 from kdtree_jax.engine.steps import DecodeStep
@@ -23,9 +23,10 @@ _FEW_NODES = range(2, 65)
 
 
 class Programs:
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, *, capture_collectives: bool) -> None:
         self.compiled: dict[Step, Compiled] = {}
         self._on_gpu = weights.on_gpu
+        self._capture_collectives = capture_collectives
         self._replicated = NamedSharding(weights.mesh, PartitionSpec())
         self.set_weights(weights)
         self._last_sent: tuple[np.ndarray, Array] | None = None
@@ -39,14 +40,14 @@ class Programs:
         """Starts compiling for a state and inputs like these. The result belongs in `compiled`."""
         state_shapes = self._shapes(state)
         state_shardings = jax.tree.map(lambda shape: shape.sharding, state_shapes)
+        gpu = GpuOptions(_nodes(step) in _FEW_NODES, self._capture_collectives)
         return start_compiling(
             _run,
             (self._structure, step, Packing.of(inputs)),
             (self._shapes(self._arrays), state_shapes, self._shapes(pack(inputs))),
             donated=(1,),
             out_shardings=(state_shardings, self._replicated),
-            on_gpu=self._on_gpu,
-            concurrent=_nodes(step) in _FEW_NODES,
+            gpu=gpu if self._on_gpu else None,
         )
 
     def run(self, step: Step, state: Any, inputs: Any) -> tuple[Any, Any]:

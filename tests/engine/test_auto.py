@@ -3,11 +3,14 @@
 import random
 from collections import deque
 
+import numpy as np
 import pytest
 
 from kdtree_jax.decode.tree_shape import TreeShape
-from kdtree_jax.engine.buckets import GPU_BUDGETS, GPU_ROUNDS, Buckets
-from kdtree_jax.engine.budget import BudgetPolicy, pacing_rows, workload_of
+from kdtree_jax.engine.auto.acceptance import RoundOutcomes
+from kdtree_jax.engine.auto.budget import workload_of
+from kdtree_jax.engine.auto.tuner import Tuner
+from kdtree_jax.engine.buckets import GPU_ROUNDS, ONE_ROUND, Buckets
 from kdtree_jax.engine.pipeline import Pipeline
 
 # A round's time at each budget.
@@ -15,7 +18,24 @@ CPU = {0: 1.0, 7: 3.0}
 SMALL_MODEL = {0: 1.0, 7: 1.25, 15: 1.27, 31: 1.3}
 EXPERTS = {0: 1.0, 7: 1.7, 15: 2.4, 31: 3.6}
 FULL_BATCH = {0: 1.0, 7: 4.0, 15: 7.0, 31: 13.0}
+GPU_BUDGETS = list(EXPERTS)
 ONE_ROW = workload_of("p", [100])
+
+
+def tuner_of(budgets, rounds=ONE_ROUND, **options):
+    return Tuner(list(budgets), rounds, slots=32, **options)
+
+
+def choose(tuner, workload, budgets, rows=1):
+    """With others waiting, every row counts."""
+    return tuner.choose(workload, list(budgets), dict.fromkeys(range(rows), 1), others_wait=True)
+
+
+def outcomes_of(paths, nodes, promised=1.0):
+    """One round."""
+    padded = np.array([[path + [-1] * (8 - len(path)) for path in paths]])
+    each = np.ones((1, len(paths)))
+    return RoundOutcomes(padded, each > 0, (each * nodes).astype(int), each * promised)
 
 
 def accepted_nodes(rng, skill):
@@ -31,18 +51,19 @@ def simulate(policy, costs, skill, rounds, rows=1, workload=ONE_ROW):
     rng, late = random.Random(0), deque()
     tokens, seconds, fixed = 0, 0.0, dict.fromkeys(costs, 0)
     for _ in range(rounds):
-        budget = policy.choose(workload, list(costs))
+        choice = choose(policy, workload, costs, rows)
+        budget = choice.budget
         paths = [accepted_nodes(rng, skill) for _ in range(rows)]
         for each in costs:
             fixed[each] += sum(node <= each for path in paths for node in path)
         paths = [[node for node in path if node <= budget] for path in paths]
         tokens, seconds = tokens + sum(map(len, paths)), seconds + costs[budget]
         noise = 20 if rng.random() < 0.03 else rng.uniform(1, 1.05)
-        late.append((budget, paths, costs[budget] * noise))
+        late.append(
+            (choice, list(range(rows)), outcomes_of(paths, budget + 1), costs[budget] * noise)
+        )
         if len(late) > 1:
-            budget, paths, measured = late.popleft()
-            policy.add_nodes(budget, (node for path in paths for node in path))
-            policy.add_time(workload, budget, measured)
+            policy.learn(workload, *late.popleft())
     return tokens / seconds / max(fixed[each] / costs[each] / rounds for each in costs)
 
 
@@ -51,16 +72,16 @@ def simulate(policy, costs, skill, rounds, rows=1, workload=ONE_ROW):
     ("costs", "rows"), [(CPU, 1), (SMALL_MODEL, 1), (EXPERTS, 1), (FULL_BATCH, 32)]
 )
 def test_it_comes_within_five_percent_of_the_best_fixed_budget(costs, rows, skill):
-    assert simulate(BudgetPolicy(costs), costs, skill, 2000, rows) > 0.95
+    assert simulate(tuner_of(costs), costs, skill, 2000, rows) > 0.95
 
 
 def test_useless_drafts_cost_a_cpu_little_even_in_one_short_call():
-    assert simulate(BudgetPolicy(CPU), CPU, 0, 256) > 0.95
+    assert simulate(tuner_of(CPU), CPU, 0, 256) > 0.95
 
 
 @pytest.mark.parametrize("costs", [CPU, SMALL_MODEL, EXPERTS])
 def test_it_leaves_budget_zero_when_drafts_improve_and_returns_when_they_fail(costs):
-    policy = BudgetPolicy(costs)
+    policy = tuner_of(costs)
     for skill in (0, 0.95, 0):
         simulate(policy, costs, skill, 400)
         assert simulate(policy, costs, skill, 1000) > 0.95
@@ -69,24 +90,25 @@ def test_it_leaves_budget_zero_when_drafts_improve_and_returns_when_they_fail(co
 @pytest.mark.parametrize(("path", "best"), [([0], 0), ([0, 1, 2, 3], 7)])
 def test_probes_take_their_allowance_though_steps_differ_in_length(path, best):
     costs, tokens, seconds = {0: 1.0, 7: 2.0}, 0, 0.0
-    policy = BudgetPolicy(costs, GPU_ROUNDS)
+    policy = tuner_of(costs, GPU_ROUNDS)
     for _ in range(10_000):
-        budget = policy.choose(ONE_ROW, list(costs))
-        for _ in range(GPU_ROUNDS.at(budget)):
-            policy.add_nodes(budget, nodes := path[: budget + 1])
-            tokens, seconds = tokens + len(nodes), seconds + costs[budget]
-        policy.add_time(ONE_ROW, budget, costs[budget])
+        choice = choose(policy, ONE_ROW, costs)
+        budget, rounds = choice.budget, GPU_ROUNDS.at(choice.budget)
+        nodes = path[: budget + 1]
+        outcomes = (field.repeat(rounds, 0) for field in outcomes_of([nodes], budget + 1))
+        policy.learn(ONE_ROW, choice, [0], RoundOutcomes(*outcomes), costs[budget])
+        tokens, seconds = tokens + rounds * len(nodes), seconds + rounds * costs[budget]
     assert 1 - tokens / seconds / (len(path) / costs[best]) == pytest.approx(0.015, abs=0.002)
 
 
 def test_a_budget_whose_first_tries_brought_no_time_is_tried_again():
-    policy = BudgetPolicy(CPU)
-    assert [policy.choose(ONE_ROW, list(CPU)) for _ in range(2)] == [7, 7]
+    policy = tuner_of(CPU)
+    assert [choose(policy, ONE_ROW, CPU).budget for _ in range(2)] == [7, 7]
     assert simulate(policy, {0: 1.0, 7: 1.1}, 0.9, 2000) > 0.95
 
 
 def test_it_follows_the_batch_and_the_context():
-    policy = BudgetPolicy(GPU_BUDGETS)
+    policy = tuner_of(GPU_BUDGETS)
     one, many, long = (workload_of("p", each) for each in ([100], [100] * 32, [50_000]))
     assert workload_of("p", [900]) == one
     for _ in range(2):
@@ -102,24 +124,24 @@ def test_it_follows_the_batch_and_the_context():
 
 
 def test_a_new_workload_keeps_the_last_choice_and_is_timed_only_if_it_lasts():
-    policy, wide = BudgetPolicy(GPU_BUDGETS), workload_of("p", [100] * 32)
+    policy, wide = tuner_of(GPU_BUDGETS), workload_of("p", [100] * 32)
     simulate(policy, FULL_BATCH, 0.7, 100, rows=32, workload=wide)
     for rows in (16, 8, 4, 2, 1):
         draining = workload_of("p", [100] * rows)
-        assert [policy.choose(draining, GPU_BUDGETS) for _ in range(3)] == [0] * 3
+        assert [choose(policy, draining, GPU_BUDGETS, rows).budget for _ in range(3)] == [0] * 3
     assert simulate(policy, SMALL_MODEL, 0.7, 500) > 0.9
-    assert policy.choose(workload_of("another program", [100]), GPU_BUDGETS) == 31
+    assert choose(policy, workload_of("another program", [100]), GPU_BUDGETS).budget == 31
 
 
 def seconds_for_a_static_batch(costs, skills, others_wait=False):
-    policy, rng, seconds = BudgetPolicy(costs), random.Random(0), 0.0
+    policy, rng, seconds = tuner_of(CPU), random.Random(0), 0.0
     left = dict.fromkeys(range(len(skills)), 1000)
     while left:
-        budget = policy.choose(ONE_ROW, list(costs))
+        choice = policy.choose(ONE_ROW, list(costs), left, others_wait=others_wait)
+        budget = choice.budget
         paths = {row: [n for n in accepted_nodes(rng, skills[row]) if n <= budget] for row in left}
-        rows = pacing_rows(left, others_wait=others_wait)
-        policy.add_nodes(budget, (node for row in rows for node in paths[row]))
-        policy.add_time(ONE_ROW, budget, costs[budget])
+        outcomes = outcomes_of(list(paths.values()), budget + 1)
+        policy.learn(ONE_ROW, choice, list(left), outcomes, costs[budget])
         left = {row: n - len(paths[row]) for row, n in left.items() if n > len(paths[row])}
         seconds += costs[budget]
     return seconds
@@ -130,6 +152,39 @@ def test_fast_rows_do_not_choose_a_tree_that_delays_a_static_batch():
     best = min(seconds_for_a_static_batch({budget: costs[budget]}, skills) for budget in costs)
     assert best / seconds_for_a_static_batch(costs, skills) > 0.95
     assert best / seconds_for_a_static_batch(costs, skills, others_wait=True) < 0.9
+
+
+def test_a_new_request_is_not_judged_by_those_before_it():
+    costs, policy = {0: 1.0, 7: 2.0}, tuner_of(CPU)
+    simulate(policy, costs, 0, 300)
+    assert choose(policy, ONE_ROW, costs).budget == 0
+    policy.start(0)
+    assert simulate(policy, costs, 0.95, 20) > 0.95
+
+
+def prices_after(seconds_of, promised=(3, 3)):
+    """Two rows whose full trees always give three tokens."""
+    tuner = tuner_of([0, 7], expert_share=0.02)
+    for _ in range(40):
+        choice = choose(tuner, ONE_ROW, [7], rows=2)
+        nodes = 1 if choice.trial else 8
+        outcomes = outcomes_of([[0, 1, 2][:nodes]] * 2, nodes, np.array(promised))
+        tuner.learn(ONE_ROW, choice, [0, 1], outcomes, seconds_of(1 - 0.98 ** (2 * nodes)))
+    return choose(tuner, ONE_ROW, [7], rows=2).prices
+
+
+def test_a_nodes_price_is_what_the_batch_would_make_in_its_time():
+    prices = prices_after(lambda share: 8 + 26 * share, promised=(3, 5))
+    rate = 2 * 3 / (8 + 26 * (1 - 0.98**16))
+    # The other row's eight nodes have read some of the experts already.
+    expected = rate * 26 * 0.02 * 0.98 ** (8 + np.arange(8))
+    np.testing.assert_allclose(prices[0], expected, rtol=0.02)
+    # The second row's drafter promises twice what it delivers.
+    np.testing.assert_allclose(prices[1], 2 * expected, rtol=0.06)
+
+
+def test_nothing_is_cut_where_nodes_cost_nearly_nothing():
+    assert prices_after(lambda share: 8 + share) is None
 
 
 @pytest.mark.parametrize("blocking", [False, True])

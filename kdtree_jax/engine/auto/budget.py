@@ -1,10 +1,8 @@
-"""Chooses each step's tree budget for the most tokens a second. It has no clock of its own."""
+"""Times the few budgets that have programs, and picks the one with the most tokens a second."""
 
-from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import NamedTuple
 
 from kdtree_jax.engine.buckets import ONE_ROUND, Rounds
@@ -12,7 +10,6 @@ from kdtree_jax.engine.buckets import ONE_ROUND, Rounds
 _FIRST_TRIES = 2  # a program's first run is slow
 _SETTLING = 16  # steps; a shorter workload, as when a batch drains, is not worth timing
 _PATIENCE = 64  # steps; hosts share their times only now and then
-_MEMORY = 1 - 1 / 64  # the share of the acceptance counts that outlives a round
 _PROBE_ALLOWANCE = 0.015  # the share of the time that may be lost to budgets that look worse
 _LEAST_PROBE_COST = 0.12  # in steps, so that near-equal budgets are not probed all the time
 _CONTEXT_STEP = 1024
@@ -58,30 +55,32 @@ class _Timing:
 
 
 class BudgetPolicy:
-    """Times are kept for each workload. Acceptance belongs to the text, so all share it.
+    """Times are kept for each workload.
 
     Results may arrive any number of steps late. Equal calls give equal choices.
     """
 
-    def __init__(self, budgets: Sequence[int], rounds: Rounds = ONE_ROUND) -> None:
-        self._budgets, self._rounds = sorted(budgets), rounds
+    def __init__(self, rounds: Rounds = ONE_ROUND) -> None:
+        self._rounds = rounds
         self._timings = defaultdict[tuple[Workload, int], _Timing](_Timing)
         self._last_timed: dict[Hashable, dict[int, _Timing]] = {}  # by program
-        # For each budget, the tokens that it and the next smaller one got from the same rounds.
-        self._paired = dict.fromkeys(self._budgets[1:], (0.0, 0.0))
-        self._steps, self._allowance = 0, 0.0
+        self._steps = 0
+        self._allowance = 0.0
 
-    def choose(self, workload: Workload, offered: Sequence[int]) -> int:
+    def choose(
+        self, workload: Workload, offered: Sequence[int], tokens: Mapping[int, float]
+    ) -> int:
+        """`tokens` is what a round is expected to give a row, at each budget."""
         timings = {budget: self._timings[workload, budget] for budget in offered}
         untried = [budget for budget in offered if timings[budget].needs_a_try(self._steps)]
         earlier = self._last_timed.get(workload.program)
         if earlier and sum(timing.tries for timing in timings.values()) < _SETTLING:
-            rates = self._rates(earlier)
+            rates = _rates(earlier, tokens)
             budget = max(rates, key=rates.__getitem__)
         elif untried or not any(timing.samples for timing in timings.values()):
             budget = max(untried or offered)
         else:
-            budget = self._best_or_probe(timings)
+            budget = self._best_or_probe(timings, tokens)
             self._last_timed[workload.program] = timings
         self._steps += 1
         timings[budget].tries += 1
@@ -91,25 +90,8 @@ class BudgetPolicy:
     def add_time(self, workload: Workload, budget: int, seconds: float) -> None:
         self._timings[workload, budget].samples.append(seconds)
 
-    def add_nodes(self, budget: int, accepted: Iterable[int]) -> None:
-        """Counts one round's accepted nodes, for the rows that no stop or limit cut short.
-
-        A best-first tree starts with every smaller one, so it shows what those would have got.
-        """
-        nodes = sorted(accepted)
-        for smaller, larger in pairwise(self._budgets):
-            theirs, ours = (_MEMORY * count for count in self._paired[larger])
-            if larger <= budget:
-                theirs += bisect_right(nodes, smaller)
-                ours += bisect_right(nodes, larger)
-            self._paired[larger] = theirs, ours
-
-    def _rates(self, timings: dict[int, _Timing]) -> dict[int, float]:
-        tokens = self._relative_tokens()
-        return {budget: tokens[budget] / t.seconds for budget, t in timings.items() if t.samples}
-
-    def _best_or_probe(self, timings: dict[int, _Timing]) -> int:
-        rates = self._rates(timings)
+    def _best_or_probe(self, timings: dict[int, _Timing], tokens: Mapping[int, float]) -> int:
+        rates = _rates(timings, tokens)
         best = max(rates, key=rates.__getitem__)
         others = (budget for budget in rates if budget != best)
         stalest = min(others, key=lambda budget: timings[budget].last_step, default=best)
@@ -121,9 +103,6 @@ class BudgetPolicy:
         self._allowance = 0
         return stalest
 
-    def _relative_tokens(self) -> dict[int, float]:
-        tokens = {self._budgets[0]: 1.0}
-        for smaller, larger in pairwise(self._budgets):
-            theirs, ours = self._paired[larger]
-            tokens[larger] = tokens[smaller] * (ours / theirs if theirs else 1)
-        return tokens
+
+def _rates(timings: dict[int, _Timing], tokens: Mapping[int, float]) -> dict[int, float]:
+    return {budget: tokens[budget] / t.seconds for budget, t in timings.items() if t.samples}

@@ -1,0 +1,62 @@
+"""How well each running request's drafts are accepted. No request is judged by earlier ones."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int32
+
+_MEMORY = 1 - 1 / 64  # the share of the counts that outlives a round
+# A new request starts as if it had had a few good rounds, so that it gets to show its own.
+_FIRST_TREE = 1.5, 6.0  # tokens without a tree, and with the smallest
+_LARGER_TREE = 16.0, 20.0  # tokens with a tree, and with the next larger
+_TRUST = 3.0  # accepted drafts that count for the drafter's probabilities being right
+
+
+class RoundOutcomes(NamedTuple):
+    """A step's rounds, for some rows."""
+
+    paths: Int32[np.ndarray, "rounds rows N"]  # the accepted nodes from the root, then -1
+    whole: Bool[np.ndarray, "rounds rows"]  # the round ran, and no stop or limit cut it short
+    nodes: Int32[np.ndarray, "rounds rows"]  # in the tree; 0 where the row did not run
+    promised: Float[np.ndarray, "rounds rows"]  # the tokens that its probabilities add up to
+
+
+class Acceptance:
+    """Kept by slot, in arrays, since a wide batch reports hundreds of paths a step."""
+
+    def __init__(self, budgets: Sequence[int], slots: int) -> None:
+        self._budgets = np.array(budgets)
+        # For each budget but the first, what the next smaller one and it got from the same rounds.
+        pairs = [_LARGER_TREE if smaller else _FIRST_TREE for smaller in budgets[:-1]]
+        self._start = np.reshape(pairs, (-1, 2))
+        self._paired = np.tile(self._start, (slots, 1, 1))
+        self._drafts = np.zeros((slots, 2))  # promised and accepted
+
+    def restart(self, slot: int) -> None:
+        self._paired[slot] = self._start
+        self._drafts[slot] = 0
+
+    def add(self, slots: list[int], budget: int, outcomes: RoundOutcomes) -> None:
+        """A best-first tree starts with every smaller one, so it shows what those would get."""
+        paths = np.where(outcomes.whole[..., None], outcomes.paths, -1)[..., None]
+        tokens = ((paths >= 0) & (paths <= self._budgets)).sum((0, 2))
+        pairs = np.stack([tokens[:, :-1], tokens[:, 1:]], -1) * (self._budgets[1:, None] <= budget)
+        fading = _MEMORY ** len(paths)
+        # The floor keeps a long run of plain rounds from fading the counts to nothing.
+        faded = np.where(self._paired[slots, :, :1] > 1e-3, fading, 1) * self._paired[slots]
+        self._paired[slots] = faded + pairs
+        promised = np.where(outcomes.whole, outcomes.promised - 1, 0).sum(0)
+        drafts = np.stack([promised, tokens[:, -1] - tokens[:, 0]], -1)
+        self._drafts[slots] = fading * self._drafts[slots] + drafts
+
+    def tokens_a_round(self, slots: list[int]) -> dict[int, float]:
+        """At each budget, on average over these rows."""
+        paired = self._paired[slots]
+        tokens = (paired[..., 1] / paired[..., 0]).cumprod(1).mean(0)
+        return dict(zip(self._budgets.tolist(), [1.0, *tokens.tolist()], strict=True))
+
+    def trust(self, slots: list[int]) -> Float[np.ndarray, "rows"]:
+        """Accepted drafts for each that was promised. Sampling makes a drafter overconfident."""
+        promised, accepted = self._drafts[slots].T
+        return (accepted + _TRUST) / (promised + _TRUST)
