@@ -11,7 +11,6 @@ from tests.support import commands, ties
 PARAMS = SamplingParams(max_tokens=96, ignore_eos=True)
 # bfloat16 keeps 8 bits, so each of the demo's 24 residual sums rounds by up to 0.4%. Its top
 # logits are of size 10 to 20. Swapping one expert can move them by 6, so that is checked apart.
-BF16_MARGIN = 0.5
 
 
 def test_the_checkpoints_are_small():
@@ -43,18 +42,5 @@ def test_bfloat16_on_the_mosaic_kernels_stays_within_rounding(budget, load_on):
     assert set(backends) >= {"build_tree", "verify_attention", "accept_tree"}
     assert set(backends.values()) == {"mosaic"}
 
-    exact, shortfalls, tipped = load_on(1, "demo"), [], []
-    for prompt, completion in zip(prompts, completions, strict=True):
-        ids = prompt + completion.token_ids
-        padded = ids + [0] * (256 - len(ids))
-        each = ties.shortfalls(exact, padded)
-        for position in range(len(prompt) - 1, len(ids) - 1):
-            if each[position] > BF16_MARGIN:
-                tipped.append(float(each[position]))
-                each[position] = ties.least_shortfall(exact, padded, position)
-            shortfalls.append(each[position])
-    print(
-        f"\nlargest of {len(shortfalls)} shortfalls {max(shortfalls):.3f}; before tipping {tipped}"
-    )
-    assert max(shortfalls) <= BF16_MARGIN
-    assert len(tipped) <= len(shortfalls) / 200
+    outputs = [completion.token_ids for completion in completions]
+    ties.assert_within_rounding(load_on(1, "demo"), prompts, outputs)

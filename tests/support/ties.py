@@ -9,6 +9,7 @@ from kdtree_jax.layers.moe import Router
 from kdtree_jax.layers.parameter import declare
 from tests.support import probes
 
+BF16_MARGIN = 0.5
 ROUTER_TIE = 2**-8  # bfloat16's rounding of a score of 1
 
 
@@ -39,3 +40,20 @@ def least_shortfall(weights, token_ids, position):
     """At one position, over each layer's being tipped there."""
     layers = range(len(moe_blocks(weights.target)))
     return min(shortfalls(weights, token_ids, layer, position)[position] for layer in layers)
+
+
+def assert_within_rounding(exact, prompts, outputs):
+    """Of bfloat16 outputs, against the float32 weights `exact`. A text has up to 256 tokens."""
+    found, tipped = [], []
+    for prompt, output in zip(prompts, outputs, strict=True):
+        ids = prompt + output
+        padded = ids + [0] * (256 - len(ids))
+        each = shortfalls(exact, padded)
+        for position in range(len(prompt) - 1, len(ids) - 1):
+            if each[position] > BF16_MARGIN:
+                tipped.append(float(each[position]))
+                each[position] = least_shortfall(exact, padded, position)
+            found.append(each[position])
+    print(f"\nlargest of {len(found)} shortfalls {max(found):.3f}; before tipping {tipped}")
+    assert max(found) <= BF16_MARGIN
+    assert len(tipped) <= len(found) / 200

@@ -1,0 +1,75 @@
+"""The engine on real NCCL ranks that share one GPU. They take turns, so this shows only values."""
+
+import json
+
+import pytest
+
+from kdtree_jax import SamplingParams, load_tokenizer
+from kdtree_jax.benchmarks.decode import held_out_prompts
+from tests.support import commands, draws, ties, toy
+
+pytestmark = pytest.mark.gpu
+
+OVER_LOOPBACK = {
+    "CUDA_VISIBLE_DEVICES": "0",
+    "XLA_CLIENT_MEM_FRACTION": "0.06",
+    "NCCL_SOCKET_IFNAME": "lo",
+    **dict.fromkeys(["NCCL_IB_DISABLE", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"], "1"),
+}
+
+
+def start_ranks(ranks, entries, folder, *flags):
+    folder.mkdir(exist_ok=True)
+    (folder / "in.json").write_text(json.dumps(entries))
+    shared = [
+        *("-m", "kdtree_jax.generate", "--prompts-file", folder / "in.json", "--ignore-eos"),
+        *("--tree-budget", 7, "--max-num-seqs", len(entries), "--max-model-len", 256, *flags),
+        *("--tensor-parallel-size", ranks, "--num-processes", ranks),
+        *("--coordinator-address", f"127.0.0.1:{commands.free_port()}"),
+    ]
+    # NCCL refuses two ranks on one card of one host, so each rank names a host of its own.
+    return [
+        commands.start(
+            *shared, "--process-id", rank, env=OVER_LOOPBACK | {"NCCL_HOSTID": f"h{rank}"}
+        )
+        for rank in range(ranks)
+    ]
+
+
+def results_of(processes):
+    try:
+        results = list(map(commands.finish, processes))
+    finally:
+        for process in processes:
+            process.kill()
+    assert {result.returncode for result in results} == {0}, [result.stderr for result in results]
+    return list(map(json.loads, results[0].stdout.splitlines()))
+
+
+def test_eight_ranks_give_the_reference_tokens_in_float32(toy_target, toy_drafter, tmp_path):
+    prompts = [toy.prompt(70), toy.prompt(100)]  # the second hits the first's page
+    settings = [{}, {"temperature": 1.0, "top_p": 0.9, "seed": 3}]
+    entries = [
+        {"prompt_ids": p, "max_tokens": 6, **s} for p, s in zip(prompts, settings, strict=True)
+    ]
+    model = "--model", toy_target, "--draft-model", toy_drafter, "--dtype", "float32"
+    results = results_of(start_ranks(8, entries, tmp_path, *model))
+    assert results[1]["stats"]["cached_tokens"] == 64
+    for prompt, each, result in zip(prompts, settings, results, strict=True):
+        assert len(result["token_ids"]) == 6
+        draws.assert_sampled(prompt, result["token_ids"], SamplingParams(**each))
+
+
+def test_two_ranks_in_bfloat16_stay_within_rounding_captured_or_not(load_on, tmp_path):
+    encode = load_tokenizer("demo").encode
+    prompts = [encode(text)[-60:] for text in held_out_prompts(["stdlib"], 4)]
+    entries = [{"prompt_ids": prompt, "max_tokens": 50, "logprobs": True} for prompt in prompts]
+    jobs = [
+        start_ranks(2, entries, tmp_path / flag, flag)
+        for flag in ("--capture-collectives", "--no-capture-collectives")
+    ]
+    captured, uncaptured = map(results_of, jobs)
+    assert set(captured[0]["stats"]["kernel_backend"].values()) == {"mosaic"}
+    for field in "token_ids", "logprobs":
+        assert [each[field] for each in captured] == [each[field] for each in uncaptured]
+    ties.assert_within_rounding(load_on(1, "demo"), prompts, [r["token_ids"] for r in captured])
