@@ -27,7 +27,7 @@ def read_file(path: Path) -> bytes:
     return data
 
 
-def parse_json(data: bytes | str, where: str) -> Any:
+def parse_json(data: bytes | str, where: str, parse_int: Callable[[str], int] = int) -> Any:
     """Bytes may be UTF-8, with or without a byte-order mark, or UTF-16."""
 
     def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def parse_json(data: bytes | str, where: str) -> Any:
         return values
 
     try:
-        return json.loads(data, object_pairs_hook=unambiguous)
+        return json.loads(data, object_pairs_hook=unambiguous, parse_int=parse_int)
     except (ValueError, RecursionError) as error:
         if isinstance(error, UserError):
             raise

@@ -17,6 +17,10 @@ from kdtree_jax.server.listener import bind
 from kdtree_jax.server.model import ServedModel
 from kdtree_jax.server.options import SWITCH_SECONDS, ServerOptions
 
+# Each doubling of the batch is more to compile before the start, and a CPU gains little from it.
+_CPU_SLOTS = 4
+_GPU_SLOTS = 32
+
 
 def make_parser() -> argparse.ArgumentParser:
     parser = command.Parser(prog="python -m kdtree_jax.serve", description=__doc__)
@@ -40,6 +44,8 @@ def make_parser() -> argparse.ArgumentParser:
         )
     model_flags.add_model_flags(parser)
     hosts.add_host_flags(parser)
+    parser.set_defaults(max_num_seqs=None)
+    parser.epilog = f"On a CPU, --max-num-seqs defaults to {_CPU_SLOTS}, for a quicker start."
     return parser
 
 
@@ -53,6 +59,8 @@ def main(argv: list[str] | None = None) -> int:
         stall_seconds=args.stall_seconds,
     )
     hosts.join(args)
+    if args.max_num_seqs is None:
+        args.max_num_seqs = _CPU_SLOTS if jax.default_backend() == "cpu" else _GPU_SLOTS
     config = model_flags.make_config(args)
     if jax.process_index() == 0:
         return _serve(args, config, options)

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kdtree_jax.server.api.body import Body
-from kdtree_jax.server.api.reply import Reply, to_json
+from kdtree_jax.server.api.reply import Reply, to_json, to_json_in_pieces
 from kdtree_jax.server.errors import HttpError, as_http_error, client_left
 from kdtree_jax.server.generation import Generation
 from kdtree_jax.server.service import Service
@@ -94,15 +94,21 @@ class Endpoint:
         body = self._body_type.parse(data)
         model.check_name(body.model)
         answer = body.prepare(model)
-        return answer if isinstance(answer, Reply) else json_response(answer)
+        return answer if isinstance(answer, Reply) else _bulky_response(answer)
 
 
 async def _whole(generation: Generation, reply: Reply) -> Response:
-    def render() -> Response:
-        return json_response(reply.whole([u for each in reply.choices if (u := each.take())]))
+    def whole() -> Any:
+        return reply.whole([update for choice in reply.choices if (update := choice.take())])
 
     await generation.finish()
-    return await asyncio.to_thread(render) if reply.is_bulky else render()
+    if reply.is_bulky:
+        return await asyncio.to_thread(lambda: _bulky_response(whole()))
+    return json_response(whole())
+
+
+def _bulky_response(value: Any) -> Response:
+    return Response(to_json_in_pieces(value), media_type="application/json")
 
 
 async def _stream(generation: Generation, reply: Reply, send: Send) -> int:

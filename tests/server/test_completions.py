@@ -137,6 +137,7 @@ def test_a_mistake_is_a_400_that_names_it(remote, body, named):
 def test_the_tokenizers_routes(remote, llm):
     text = "naïve <think>"
     assert remote.ok("/detokenize", {"tokens": ids_of(remote, text)}) == {"prompt": text}
+    assert ids_of(remote, "ab" * 300) == ids_of(remote, "ab") * 300  # encoded in several pieces
     messages = [{"role": "user", "content": text}]
     chat = remote.ok("/tokenize", {"messages": messages})
     assert chat["tokens"] == llm._config.blueprint.tokenizer.apply_chat_template(messages)

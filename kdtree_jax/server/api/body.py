@@ -43,8 +43,10 @@ class Body(Section):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        # Calling Python for each id lets other threads run, which the parser alone never does.
+        fields = parse_json(data, "the body", parse_int=lambda digits: int(digits))
         try:
-            return cls.model_validate(parse_json(data, "the body"))
+            return cls.model_validate(fields)
         except ValidationError as error:
             raise UserError(_describe(error.errors(include_url=False)[0])) from None
 

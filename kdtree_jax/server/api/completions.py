@@ -6,7 +6,7 @@ from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, quote
 from kdtree_jax.server.api.logprobs import Speller, scored
 from kdtree_jax.server.api.openai import ChoicesReply, SamplingBody
-from kdtree_jax.server.api.reply import Json
+from kdtree_jax.server.api.reply import Json, to_json_in_pieces
 from kdtree_jax.server.api.tokens import without_leading_ids
 from kdtree_jax.server.choice import Update
 from kdtree_jax.server.model import ServedModel
@@ -81,6 +81,11 @@ class CompletionReply(ChoicesReply):
         if self.gives_ids and update.is_first:
             content["prompt_token_ids"] = choice.request.prompt_ids
         return content
+
+    def encode(self, event: Json) -> str:
+        if self._echo and self.is_bulky:  # the chunk may hold a whole prompt's scores
+            return f"data: {to_json_in_pieces(event)}\n\n"
+        return super().encode(event)
 
     def _logprobs(self, update: Update) -> Json:
         choice = update.choice

@@ -5,6 +5,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from itertools import batched
 from typing import Any
 
 from kdtree_jax.engine.request import Request
@@ -15,6 +16,19 @@ from kdtree_jax.server.model import ServedModel
 Json = dict[str, Any]
 # All ASCII, so no client can take a character of the text for the end of a line.
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_ITEMS_AT_ONCE = 256
+
+
+def to_json_in_pieces(value: Any) -> str:
+    """For a worker thread. `to_json` of a huge value would pause every other thread meanwhile."""
+    if isinstance(value, dict):
+        members = (f"{to_json(key)}:{to_json_in_pieces(item)}" for key, item in value.items())
+        return "{" + ",".join(members) + "}"
+    if not isinstance(value, list):
+        return to_json(value)
+    if len(value) <= _ITEMS_AT_ONCE:  # such as the choices, which may each be huge
+        return "[" + ",".join(map(to_json_in_pieces, value)) + "]"
+    return "[" + ",".join(to_json(items)[1:-1] for items in batched(value, _ITEMS_AT_ONCE)) + "]"
 
 
 def new_id(prefix: str) -> str:
