@@ -38,6 +38,8 @@ from kdtree_jax.engine.steps import (
     PrefillStep,
     ScoreStep,
     StartStep,
+    needed_by,
+    updated,
 )
 from kdtree_jax.layers.parameter import named_parameters, with_values
 from kdtree_jax.text.grammar.compiler import GrammarCompiler
@@ -183,7 +185,7 @@ class ModelRunner:
         state, report = self.programs.run(step, self._state_for(step), inputs)
         if isinstance(step, MaskedStep):
             state, self._workspaces[step.size] = state
-        self.state = state
+        self.state = updated(self.state, state)
         return report
 
     @contextmanager
@@ -225,7 +227,7 @@ class ModelRunner:
 
     def _state_for(self, step: Step) -> Any:
         if not isinstance(step, MaskedStep):
-            return self.state
+            return needed_by(step, self.state)
         if step.size not in self._workspaces:
             self._workspaces[step.size] = Workspace.allocate(self.weights, step.size, step.shape)
         return self.state, self._workspaces[step.size]

@@ -132,6 +132,35 @@ class DecodeStep:
         return store_rows(state._replace(caches=caches), batch, rows), reports
 
 
+def needed_by(step: Any, state: DeviceState) -> DeviceState:
+    """Leaves out what a step does not touch, since each array adds to the time of a dispatch."""
+    nothing: Any = None
+    no_caches = Caches((), ())
+    match step:
+        case PrefillStep():
+            return state._replace(slots=nothing)
+        case ScoreStep():
+            return state._replace(caches=no_caches, slots=nothing)
+        case CopyStep():
+            return state._replace(slots=nothing, hidden=nothing)
+        case StartStep():
+            return state._replace(caches=no_caches)
+        case DecodeStep():
+            return state._replace(slots=_in_mode(state.slots, step.batch.mode), hidden=nothing)
+    return state
+
+
+def updated(state: DeviceState, part: DeviceState) -> DeviceState:
+    """Puts what a step returned back beside what `needed_by` left out."""
+
+    def newer(old: Any, new: Any) -> Any:
+        return old if new is None else new
+
+    slots = state.slots if part.slots is None else Rows(*map(newer, state.slots, part.slots))
+    caches = part.caches if part.caches.target else state.caches
+    return DeviceState(caches, slots, newer(state.hidden, part.hidden))
+
+
 def gather_rows(state: DeviceState, batch: BatchRows, mode: Mode = Mode.GREEDY) -> Rows:
     slots = state.slots
     rows = jax.tree.map(lambda field: field.take(batch.slots, 0, mode="clip"), slots)

@@ -36,7 +36,7 @@ _KIMI = {
     "mock_devices": 8,
     "tree_budget": 7,
     "max_model_len": 66_560,
-    "max_cache_tokens": 400_000,
+    "max_cache_tokens": 300_000,
 }
 
 
