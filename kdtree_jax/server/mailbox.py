@@ -10,7 +10,7 @@ from kdtree_jax.engine.delta import Delta
 Delivery = list[Delta] | BaseException
 # A small model's steps come faster than this. A chunk for each would take the engine thread's time,
 # since the two share an interpreter. The first token and the end never wait.
-_LEAST_SECONDS_BETWEEN_READS = 0.02
+_LEAST_SECONDS_BETWEEN_READS = 0.04
 
 
 class Mailbox:

@@ -45,6 +45,7 @@ def remote(shared_server, llm):
 @pytest.fixture
 def slow_steps(monkeypatch):
     """An endless output then outlasts any wait of a test, and each step is a chunk of its own."""
+    monkeypatch.setattr("kdtree_jax.server.mailbox._LEAST_SECONDS_BETWEEN_READS", 0)
     step = EngineLoop.step
     monkeypatch.setattr(EngineLoop, "step", lambda loop: time.sleep(0.03) or step(loop))
 
