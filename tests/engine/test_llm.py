@@ -247,7 +247,7 @@ def test_prices_cut_each_rows_tree_and_change_no_token(scripted_llm, outputs, mo
         monkeypatch.setattr(tuner.Tuner, "choose", choose)
         completions = llm.generate(PROMPTS[:2], TWENTY)
         assert [completion.token_ids for completion in completions] == outputs[:2]
-        assert learnt[0].nodes.tolist() == (learnt[0].paths >= 0).sum(-1).tolist() == [nodes]
+        assert learnt[0].nodes[0].tolist() == (learnt[0].paths[0] >= 0).sum(-1).tolist() == nodes
         promised = [np.exp(-0.01 * np.arange(count)).sum() for count in nodes]
         np.testing.assert_allclose(learnt[0].promised[0], promised, rtol=1e-5)
     assert completions[0].stats.compile_seconds == 0
