@@ -77,7 +77,8 @@ def _chat(args: argparse.Namespace, params: SamplingParams) -> None:
         raise UserError("--chat keeps one history, so it cannot take --n")
     config = model_flags.make_config(args)
     prompts.make_chat_request(args, config, [prompts.make_turn("")], params)
-    client, history = _load(args, config), list[Message]()
+    client = _load(args, config)
+    history = list[Message]()
     while True:
         note("> ", end="")
         if not (line := sys.stdin.readline()):

@@ -65,7 +65,8 @@ def main(argv: list[str] | None = None) -> None:
 
 def _train_target(args: argparse.Namespace, schedule: Schedule) -> None:
     source = locate(args.config)
-    config, corpus = KimiConfig.from_config(source.config()), Corpus.read(args.data)
+    config = KimiConfig.from_config(source.config())
+    corpus = Corpus.read(args.data)
     with tempfile.TemporaryDirectory() as scratch:
         description = Path(scratch)
         shutil.copyfile(source.folder / "config.json", description / "config.json")

@@ -18,7 +18,8 @@ def tree_printer(tokenizer: Tokenizer | None) -> RoundObserver:
 
 def draw_round(number: int, result: RoundResult, label: Callable[[int], str]) -> str:
     """`result` is one row. Stars mark the accepted path. Numbers are draft probabilities."""
-    tree, count = result.tree, int(result.counts)
+    tree = result.tree
+    count = int(result.counts)
     tokens = result.tokens[:count].tolist()
     path = result.path[:count].tolist()
 
@@ -30,9 +31,11 @@ def draw_round(number: int, result: RoundResult, label: Callable[[int], str]) ->
 
     def lines(node: int, indent: str) -> Iterator[str]:
         for child in children(node):
-            token, last = int(tree.node_token_ids[child]), tree.next_sibling[child] < 0
+            token = int(tree.node_token_ids[child])
+            last = tree.next_sibling[child] < 0
             star = "*" if child in path or (node == path[-1] and token == tokens[-1]) else "─"
-            branch, probability = "└" if last else "├", math.exp(tree.logw[child])
+            branch = "└" if last else "├"
+            probability = math.exp(tree.logw[child])
             yield f"{indent}{branch}─{star} {label(token)} {probability:.2f}"
             yield from lines(child, indent + ("    " if last else "│   "))
 

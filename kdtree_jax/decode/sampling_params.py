@@ -154,7 +154,8 @@ class SamplingParams:
     @classmethod
     def tree_unflatten(cls, static: Any, values: Sequence[Any]) -> "SamplingParams":
         # The values may be tracers, which the constructor's checks cannot look at.
-        params, (seed, *numbers) = object.__new__(cls), values
+        params = object.__new__(cls)
+        seed, *numbers = values
         if isinstance(seed, tuple) and all(isinstance(word, np.uint32) for word in seed):
             seed = int(seed[0]) | int(seed[1]) << 32
         vars(params).update(zip(_NUMBERS + _STATIC, (*numbers, *static), strict=True), seed=seed)

@@ -27,7 +27,9 @@ Attend = Callable[
 
 class DFlashLayer(nnx.Module):
     def __init__(self, config: DFlashConfig, runtime: Runtime) -> None:
-        hidden, eps, dtype = config.hidden_size, config.attention.norm_eps, runtime.dtype
+        hidden = config.hidden_size
+        eps = config.attention.norm_eps
+        dtype = runtime.dtype
         self.input_layernorm = RMSNorm(hidden, eps, dtype)
         self.self_attn = GQA(hidden, config.attention, runtime)
         self.post_attention_layernorm = RMSNorm(hidden, eps, dtype)
@@ -38,9 +40,13 @@ class DFlash(nnx.Module):
     """It has no embedding or head of its own, and borrows the target's."""
 
     def __init__(self, config: DFlashConfig, runtime: Runtime) -> None:
-        self.config, self.runtime = config, runtime
-        self.depth, self.tap_ids = config.block_size - 1, config.tap_ids
-        hidden, eps, dtype = config.hidden_size, config.attention.norm_eps, runtime.dtype
+        self.config = config
+        self.runtime = runtime
+        self.depth = config.block_size - 1
+        self.tap_ids = config.tap_ids
+        hidden = config.hidden_size
+        eps = config.attention.norm_eps
+        dtype = runtime.dtype
         self.fc = Linear(len(config.tap_ids) * hidden, hidden, dtype, (None, "taps"))
         self.hidden_norm = RMSNorm(hidden, eps, dtype)
         self.layers = nnx.List(DFlashLayer(config, runtime) for _ in config.layers)
@@ -93,8 +99,10 @@ class DFlash(nnx.Module):
         self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"], attend: Attend
     ) -> Float[Array, "B Q hidden"]:
         for index, layer in enumerate(self.layers):
-            attention, normed = layer.self_attn, layer.input_layernorm(x)
-            q, kv = attention.queries(normed, positions), attention.kv(normed, positions)
+            attention = layer.self_attn
+            normed = layer.input_layernorm(x)
+            q = attention.queries(normed, positions)
+            kv = attention.kv(normed, positions)
             # Attention is linear in the values, so scaling its result scales every value.
             mixed = attend(index, q, kv) * self.config.value_scale
             x += self.runtime.all_reduce(attention.output(mixed))

@@ -35,7 +35,9 @@ class Ngram(nnx.Module):
     """Every shard has the whole history, so it needs no collective."""
 
     def __init__(self, config: NgramConfig, runtime: Runtime) -> None:
-        self.config, self.runtime, self.depth = config, runtime, config.depth
+        self.config = config
+        self.runtime = runtime
+        self.depth = config.depth
         self.tap_ids: tuple[int, ...] = ()
 
     def propose(
@@ -66,7 +68,8 @@ class Ngram(nnx.Module):
         self, history: Int32[Array, "B span"]
     ) -> tuple[Int32[Array, "B voters"], Int32[Array, "B voters"]]:
         """The best earlier matches of the history's end: their lengths and where they end."""
-        longest, places = self.config.longest_match, history.shape[1] - 1
+        longest = self.config.longest_match
+        places = history.shape[1] - 1
         padded = jnp.pad(history, ((0, 0), (longest, 0)), constant_values=PAD)
         matched = jnp.zeros((len(history), places), jnp.int32)
         for back in range(longest):

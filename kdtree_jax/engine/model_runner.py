@@ -233,7 +233,8 @@ class ModelRunner:
         return self.state, self._workspaces[step.size]
 
     def _allocate(self) -> DeviceState:
-        target, mesh = self.weights.target, self.weights.mesh
+        target = self.weights.target
+        mesh = self.weights.mesh
 
         def zeros(shape: tuple[int, ...], dtype: Any) -> jax.Array:
             return jnp.zeros(shape, dtype, device=NamedSharding(mesh, PartitionSpec()))

@@ -40,7 +40,8 @@ class Packing(NamedTuple):
         return cls(structure, tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in leaves))
 
     def unpack(self, packed: Int32[Array, "N"]) -> Any:
-        arrays, start = [], 0
+        arrays = []
+        start = 0
         for leaf in self.leaves:
             words = packed[start : start + math.prod(leaf.shape)].reshape(leaf.shape)
             start += _aligned(words.size)

@@ -63,7 +63,8 @@ class CacheLayout:
         return self.layers * width * jnp.dtype(self.dtype).itemsize
 
     def allocate(self, pages: int, mesh: Mesh) -> Cache:
-        shape, sharding = (pages, PAGE_SIZE, self.width), NamedSharding(mesh, self.spec)
+        shape = (pages, PAGE_SIZE, self.width)
+        sharding = NamedSharding(mesh, self.spec)
         return tuple(jnp.zeros(shape, self.dtype, device=sharding) for _ in range(self.layers))
 
 

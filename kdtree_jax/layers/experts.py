@@ -20,7 +20,8 @@ class StackedLinear(nnx.Module):
         experts, outputs, inputs = shape
         axes = ("experts", *axes)
         if packed:
-            words, groups = inputs // PER_WORD, inputs // GROUP
+            words = inputs // PER_WORD
+            groups = inputs // GROUP
             self.weight_packed = declare((experts, outputs, words), "int32", axes, "int4_words")
             self.weight_scale = declare((experts, outputs, groups), "bfloat16", axes, "int4_scales")
         else:
@@ -36,7 +37,8 @@ class Experts(nnx.Module):
     def __init__(
         self, count: int, hidden: int, width: int, runtime: Runtime, *, packed: bool
     ) -> None:
-        self.runtime, dtype = runtime, runtime.dtype
+        self.runtime = runtime
+        dtype = runtime.dtype
         self.gate_proj = StackedLinear((count, width, hidden), ("ffn", None), dtype, packed=packed)
         self.up_proj = StackedLinear((count, width, hidden), ("ffn", None), dtype, packed=packed)
         self.down_proj = StackedLinear((count, hidden, width), (None, "ffn"), dtype, packed=packed)

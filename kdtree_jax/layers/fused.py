@@ -42,7 +42,8 @@ class Stream(NamedTuple):
 
 def fits(layer: Layer, tokens: int) -> bool:
     """Whether the Mosaic kernels can run all of `layer`. Its weights are one shard's."""
-    mla, runtime = layer.self_attn, layer.runtime
+    mla = layer.self_attn
+    runtime = layer.runtime
     if not isinstance(mla, PreparedMLA) or mla.config.q_rank is None:
         return False
     block: Any = layer.mlp.shared_experts if isinstance(layer.mlp, MoE) else layer.mlp
@@ -51,7 +52,8 @@ def fits(layer: Layer, tokens: int) -> bool:
         linears.append(layer.mlp.gate)
     if any(linear.weight.dtype != runtime.dtype for linear in linears):
         return False
-    config, wanted = mla.config, (runtime.dtype, tokens)
+    config = mla.config
+    wanted = (runtime.dtype, tokens)
     outputs, inputs = zip(*(linear.weight.shape for linear in linears), strict=True)
     unsupported = (
         thin_tiles.why_unsupported(*wanted, outputs, inputs)
@@ -81,8 +83,10 @@ def run(
 def _attend(
     layer: Layer, stream: Stream, pages: Pages, metadata: AttentionMetadata
 ) -> tuple[Stream, Float[Array, "B Q width"], Pages]:
-    mla, backend = layer.self_attn, layer.runtime.kernel_backend
-    config, positions = mla.config, metadata.positions
+    mla = layer.self_attn
+    backend = layer.runtime.kernel_backend
+    config = mla.config
+    positions = metadata.positions
     first = backend if positions.size <= _MAX_TOKENS_TO_COMPRESS else "xla"
     compressed = _after(
         layer.input_layernorm, stream, weight=mla.compress.weight[...], backend=first
@@ -120,7 +124,9 @@ def _attend(
 
 
 def _feed_forward(layer: Layer, stream: Stream, live: Bool[Array, "T"]) -> Stream:
-    mlp, norm, backend = layer.mlp, layer.post_attention_layernorm, layer.runtime.kernel_backend
+    mlp = layer.mlp
+    norm = layer.post_attention_layernorm
+    backend = layer.runtime.kernel_backend
     if isinstance(mlp, MoE):
         shared: Any = mlp.shared_experts
         matrices = {"weight": mlp.gate.weight[...], "gate_up": shared.gate_up.weight[...]}
@@ -145,7 +151,8 @@ def _after(norm: RMSNorm, stream: Stream, **options: Any) -> Projected:
 
 def _turns(rope: Rope, positions: Int32[Array, "B Q"]) -> Float32[Array, "B Q rotary"]:
     """Cosines, then sines: what RoPE makes of pairs (1, 0). XLA computes them once a pass."""
-    unit, pairs = jnp.float32([1, 0]), len(rope.frequencies)
+    unit = jnp.float32([1, 0])
+    pairs = len(rope.frequencies)
     units = jnp.tile(unit, pairs) if rope.interleaved else jnp.repeat(unit, pairs)
     return rope.rotate(units[None, None, None], positions)[:, :, 0]
 

@@ -14,8 +14,10 @@ from kdtree_jax.sharding import Axes
 from pallas_kernels.backends import current_card
 from pallas_kernels.exact import rms_norm
 
-_FEW_ROWS, _MANY_INPUTS = 64, 4096
-_BLOCK_OUTPUTS, _PART_INPUTS = 64, 128
+_FEW_ROWS = 64
+_MANY_INPUTS = 4096
+_BLOCK_OUTPUTS = 64
+_PART_INPUTS = 128
 
 
 def einsum(subscripts: str, x: Array, y: Array, out_dtype: DTypeLike | None = None) -> Array:
@@ -29,7 +31,8 @@ def matmul(
     weight: Float[Array, "outputs inputs"],
     out_dtype: DTypeLike | None = None,
 ) -> Float[Array, "... outputs"]:
-    rows, out_dtype = x.size // x.shape[-1], jnp.dtype(out_dtype or x.dtype)
+    rows = x.size // x.shape[-1]
+    out_dtype = jnp.dtype(out_dtype or x.dtype)
     if rows == 1 and out_dtype != x.dtype:
         # As a product, XLA would widen the whole weight to the result's dtype first.
         return (x[..., None, :].astype(out_dtype) * weight.astype(out_dtype)).sum(-1)
@@ -52,7 +55,8 @@ def _weight_first(
 
 def _parts_that_fill_a_gpu(outputs: int, inputs: int) -> int:
     """cuBLAS gives a block 64 outputs and all the inputs, so few outputs leave most of it idle."""
-    blocks, parts = -(-outputs // _BLOCK_OUTPUTS), 1
+    blocks = -(-outputs // _BLOCK_OUTPUTS)
+    parts = 1
     multiprocessors = current_card().multiprocessors
     while 2 * parts * blocks <= multiprocessors and inputs % (2 * parts * _PART_INPUTS) == 0:
         parts *= 2

@@ -61,8 +61,10 @@ class MLA(nnx.Module):
     """Devices split the heads. The latent is common to all heads, so each keeps all of it."""
 
     def __init__(self, hidden: int, config: MLAConfig, runtime: Runtime) -> None:
-        self.config, self.runtime = config, runtime
-        dtype, by_heads = runtime.dtype, ("heads", None)
+        self.config = config
+        self.runtime = runtime
+        dtype = runtime.dtype
+        by_heads = ("heads", None)
         q_width = config.heads * (config.plain_dim + config.rotary_dim)
         if config.q_rank is None:
             self.q_proj = Linear(hidden, q_width, dtype, by_heads)
@@ -114,7 +116,8 @@ class MLA(nnx.Module):
 
     def _prompt_to_expand(self, metadata: AttentionMetadata, heads: int) -> expanded.Prompt | None:
         """In a large pass of packed prefill, one prompt may attend to expanded keys and values."""
-        config, tiles = self.config, len(metadata.lengths)
+        config = self.config
+        tiles = len(metadata.lengths)
         if metadata.write_counts is None or tiles < expanded.LEAST_TILES:
             return None
         sizes = config.kv_rank, config.plain_dim, config.rotary_dim, config.value_dim

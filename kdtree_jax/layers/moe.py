@@ -64,7 +64,8 @@ class Router(nnx.Module):
     """It computes in float32, in any model dtype: rounding here changes which experts run."""
 
     def __init__(self, hidden: int, config: MoEConfig, runtime: Runtime) -> None:
-        self.config, self.runtime = config, runtime
+        self.config = config
+        self.runtime = runtime
         self.weight = declare((config.experts, hidden), "float32", (None, None))
         self.e_score_correction_bias = declare((config.experts,), "float32", (None,), "bias")
 
@@ -100,7 +101,8 @@ class Router(nnx.Module):
 
         Nothing is rounded: float32 holds a product of two bfloat16 values.
         """
-        weight, bias = self.weight[...], self.e_score_correction_bias[...]
+        weight = self.weight[...]
+        bias = self.e_score_correction_bias[...]
         if self.runtime.dtype == "bfloat16" and _fits_bfloat16(weight):
             weight = weight.astype(jnp.bfloat16)
         return with_values(self, {"weight": weight, "e_score_correction_bias": bias})

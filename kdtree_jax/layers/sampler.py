@@ -55,7 +55,8 @@ def sample_tokens(
     temperature = jnp.where(greedy, 1, temperature)
     top, total, tempered_total = _totals(logits, temperature, runtime)
     gaps = (logits - top) / temperature
-    ranks, odds = _ranks(logits), jnp.exp(gaps)
+    ranks = _ranks(logits)
+    odds = jnp.exp(gaps)
 
     has_k = ~greedy & (top_k > 0) & (top_k < logits.shape[-1] * runtime.shards)
     last, count = _last_kept(ranks, has_k.astype(jnp.int32), lambda _: top_k, runtime)
@@ -71,14 +72,17 @@ def sample_tokens(
     token_ids = first_id + jnp.arange(logits.shape[-1], dtype=jnp.int32)
     noisy = jnp.where(kept, gaps + gumbel_noise(sampler.seed, positions, token_ids), -jnp.inf)
     tokens, chosen_logits = _best(jnp.where(greedy, logits, noisy), logits, first_id, runtime)
-    top, total = top[..., 0], total[..., 0]
+    top = top[..., 0]
+    total = total[..., 0]
     return Choice(tokens, jnp.isfinite(top), chosen_logits - top - jnp.log(total))
 
 
 def gumbel_noise(
     seed: UInt32[Array, "B 2"], positions: Int32[Array, "B Q"], token_ids: Int32[Array, "V"]
 ) -> Float32[Array, "B Q V"]:
-    low, high, place = seed[:, :1], seed[:, 1:], positions.astype(jnp.uint32)
+    low = seed[:, :1]
+    high = seed[:, 1:]
+    place = positions.astype(jnp.uint32)
     first = _mix(low ^ _mix(place + np.uint32(0x9E3779B9)))
     second = _mix(_mix(high ^ _mix(low + np.uint32(0x7F4A7C15))) + place)
     bits = _mix(_mix(token_ids.astype(jnp.uint32) + first[..., None]) ^ second[..., None])
@@ -105,7 +109,8 @@ def _totals(
     sums = (jnp.exp(each).sum(-1, keepdims=True) for each in (gaps, gaps / temperature))
     tops, plain, tempered = runtime.all_gather(jnp.stack([top, *sums])).swapaxes(0, 1)
     top = tops.max(0)
-    plain, tempered = plain * jnp.exp(tops - top), tempered * jnp.exp((tops - top) / temperature)
+    plain = plain * jnp.exp(tops - top)
+    tempered = tempered * jnp.exp((tops - top) / temperature)
     return top, plain.sum(0), tempered.sum(0)
 
 

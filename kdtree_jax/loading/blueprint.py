@@ -134,7 +134,8 @@ class Blueprint:
     def load(self) -> Weights:
         self.warn_of_slow_ops()
         mesh = make_mesh(self.target.runtime.shards)
-        target, drafter = self.target, self.drafter
+        target = self.target
+        drafter = self.drafter
         if self.dummy:
             target, drafter = with_random_weights((target, drafter), mesh)
         else:

@@ -32,7 +32,8 @@ class Footprint:
 
     @classmethod
     def of(cls, blueprint: Blueprint, shards: int, tokens_a_pass: int) -> "Footprint":
-        config, drafter = blueprint.target.config, blueprint.drafter
+        config = blueprint.target.config
+        drafter = blueprint.drafter
         runtime = replace(blueprint.target.runtime, shards=shards)
         models = (
             config.build(runtime),

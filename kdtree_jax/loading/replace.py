@@ -81,7 +81,8 @@ class Replacer:
             made = named_parameters(with_values(module, values).prepared(self._mesh))
             return {prefix + inner: made[inner][...] for inner in made.keys() - values.keys()}
 
-        places, values = prepared(jnp.ones_like(new)), prepared(new)
+        places = prepared(jnp.ones_like(new))
+        values = prepared(new)
         for made in sorted(values):  # in one order on every host
             old = self._arrays[made]
             merged = jax.device_put(jnp.where(places[made] != 0, values[made], old), old.sharding)

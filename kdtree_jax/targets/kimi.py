@@ -86,7 +86,8 @@ class KimiConfig:
 class KimiLayer(nnx.Module):
     def __init__(self, config: KimiConfig, runtime: Runtime, *, dense: bool) -> None:
         self.runtime = runtime
-        hidden, dtype = config.hidden_size, runtime.dtype
+        hidden = config.hidden_size
+        dtype = runtime.dtype
         self.input_layernorm = RMSNorm(hidden, config.norm_eps, dtype)
         self.self_attn = MLA(hidden, config.attention, runtime)
         self.post_attention_layernorm = RMSNorm(hidden, config.norm_eps, dtype)
@@ -117,7 +118,8 @@ class KimiLayer(nnx.Module):
 
 class Kimi(nnx.Module):
     def __init__(self, config: KimiConfig, runtime: Runtime) -> None:
-        self.config, self.runtime = config, runtime
+        self.config = config
+        self.runtime = runtime
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, runtime)
         self.layers = nnx.List(
             KimiLayer(config, runtime, dense=index < config.dense_layers)
@@ -135,7 +137,9 @@ class Kimi(nnx.Module):
     ) -> TargetPass:
         stream = fused.Stream(self.embed(token_ids))
         live = token_ids >= 0
-        outputs, kv, written = [], [], []
+        outputs = []
+        kv = []
+        written = []
         for layer, pages in zip(self.layers, cache, strict=True):
             if fused.fits(layer, token_ids.size):
                 stream, layer_kv, pages = fused.run(layer, stream, live, pages, metadata)
@@ -159,11 +163,11 @@ class Kimi(nnx.Module):
         return CacheLayout(self.config.num_layers, width, self.runtime.dtype)
 
     def kernel_backends(self) -> dict[str, str]:
-        op, config, runtime = "verify_attention", self.config, self.runtime
-        wanted, shard_width = (
-            (runtime.kernel_backend, runtime.dtype),
-            config.moe.width // runtime.shards,
-        )
+        op = "verify_attention"
+        config = self.config
+        runtime = self.runtime
+        wanted = (runtime.kernel_backend, runtime.dtype)
+        shard_width = config.moe.width // runtime.shards
         return {
             op: attention_backend(op, *wanted, config.attention.geometry),
             "route": route_backend(runtime.kernel_backend),

@@ -131,7 +131,9 @@ class PreparedAttention(Attention):
 class LlamaLayer(nnx.Module):
     def __init__(self, config: LlamaConfig, runtime: Runtime) -> None:
         self.runtime = runtime
-        hidden, eps, dtype = config.hidden_size, config.attention.norm_eps, runtime.dtype
+        hidden = config.hidden_size
+        eps = config.attention.norm_eps
+        dtype = runtime.dtype
         self.input_layernorm = RMSNorm(hidden, eps, dtype)
         self.self_attn = Attention(hidden, config.attention, runtime)
         self.post_attention_layernorm = RMSNorm(hidden, eps, dtype)
@@ -148,7 +150,8 @@ class LlamaLayer(nnx.Module):
 
 class Llama(nnx.Module):
     def __init__(self, config: LlamaConfig, runtime: Runtime) -> None:
-        self.config, self.runtime = config, runtime
+        self.config = config
+        self.runtime = runtime
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, runtime)
         self.layers = nnx.List(LlamaLayer(config, runtime) for _ in range(config.num_layers))
         self.norm = RMSNorm(config.hidden_size, config.attention.norm_eps, runtime.dtype)
@@ -163,7 +166,8 @@ class Llama(nnx.Module):
         tap_ids: Sequence[int] = (),
     ) -> TargetPass:
         states = [self.embed(token_ids)]
-        kv, written = [], []
+        kv = []
+        written = []
         for layer, pages in zip(self.layers, cache, strict=True):
             x, layer_kv, pages = layer(states[-1], pages, metadata)
             states.append(x)

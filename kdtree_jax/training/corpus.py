@@ -31,7 +31,8 @@ class Corpus(NamedTuple):
 
         A file's path inside its source decides its side, so the split is the same everywhere.
         """
-        corpus, seen = cls([], []), set()
+        corpus = cls([], [])
+        seen = set()
         for source in sources:
             for name, text in _files(_folder(source)):
                 if text not in seen:

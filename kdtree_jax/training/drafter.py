@@ -48,8 +48,10 @@ def roll_out(
     weights: Weights, stream: np.ndarray, *, count: int, batch_size: int, length: int, seed: int
 ) -> Rollouts:
     """The last third of `length`, or an earlier part after a shorter prompt, is generated."""
-    rng, new_tokens = np.random.default_rng(seed), length // 3
-    width, batch_size = length - new_tokens, min(batch_size, count)
+    rng = np.random.default_rng(seed)
+    new_tokens = length // 3
+    width = length - new_tokens
+    batch_size = min(batch_size, count)
     params = SamplingParams(max_tokens=new_tokens, ignore_eos=True)
     batches = []
     for _ in trange(-(-count // batch_size), desc="Continuing prompts", mininterval=10):
@@ -109,7 +111,8 @@ def block_logits(
     anchors: Int32[Array, "B A"],
 ) -> Float32[Array, "B A D V"]:
     """What `propose` would score with each anchor as the newest token, all in one pass."""
-    (batch, length), block = tokens.shape, drafter.config.block_size
+    batch, length = tokens.shape
+    block = drafter.config.block_size
     context_positions = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), tokens.shape)
     context = drafter.context_kv(taps, context_positions)
     positions = (anchors[..., None] + jnp.arange(block, dtype=jnp.int32)).reshape(batch, -1)

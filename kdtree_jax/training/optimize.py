@@ -75,13 +75,16 @@ def optimize(
 
     # Placed as `step` will return them, so that it compiles once.
     carry = jax.device_put((parameters, jax.jit(optimizer.init)(parameters)), replicated)
-    start, losses = time.perf_counter(), []
+    start = time.perf_counter()
+    losses = []
     for index in range(schedule.steps):
         carry, loss = step(carry, arrays, index)
         losses.append(loss)
         if index in (0, schedule.steps - 1) or len(losses) >= schedule.steps / _REPORTS:
-            recent, losses = jax.device_get(losses[-50:]), []
-            mean, seconds = sum(recent) / len(recent), time.perf_counter() - start
+            recent = jax.device_get(losses[-50:])
+            losses = []
+            mean = sum(recent) / len(recent)
+            seconds = time.perf_counter() - start
             print(
                 f"step {index + 1}: loss {mean:.3f}, {seconds:.1f} s", file=sys.stderr, flush=True
             )

@@ -81,7 +81,9 @@ class TargetTrainer:
 
 def forward(model: Kimi, tokens: Int32[Array, "B T"]) -> tuple[Float32[Array, "B T V"], Parameters]:
     """Differentiable logits, and the router bias steps that would even out the experts' load."""
-    x, live, nudges = model.embed(tokens), jnp.ones(tokens.shape, bool), {}
+    x = model.embed(tokens)
+    live = jnp.ones(tokens.shape, bool)
+    nudges = {}
     for index, layer in enumerate(model.layers):
         x += _expanded_attention(layer.self_attn, layer.input_layernorm(x))
         if isinstance(layer.mlp, MoE):
@@ -96,7 +98,8 @@ def forward(model: Kimi, tokens: Int32[Array, "B T"]) -> tuple[Float32[Array, "B
 
 def _expanded_attention(mla: MLA, x: Float[Array, "B T hidden"]) -> Float[Array, "B T hidden"]:
     """MLA with its heads written out, which is cheaper than the absorbed form without a cache."""
-    config, positions = mla.config, jnp.arange(x.shape[1], dtype=jnp.int32)[None]
+    config = mla.config
+    positions = jnp.arange(x.shape[1], dtype=jnp.int32)[None]
     q, q_rotary, latent, rotary = mla.queries_and_latents(x, positions)
     q = jnp.concatenate([q[..., : config.plain_dim], q_rotary], -1)
     key_up, value_up = mla.up_projections()

@@ -16,9 +16,12 @@ from kdtree_jax.engine.auto.budget import workload_of
 from kdtree_jax.engine.auto.tuner import TreeChoice, Tuner
 from kdtree_jax.engine.buckets import GPU_ROUNDS, gpu_budgets
 
-_EXPERTS, _EXPERT_SHARE = 384, 8 / 384
+_EXPERTS = 384
+_EXPERT_SHARE = 8 / 384
 _DEPTH = 7
-_PLAIN_SECONDS, _TREE_SECONDS, _EXPERT_SECONDS = 6.6e-3, 8.07e-3, 68e-6
+_PLAIN_SECONDS = 6.6e-3
+_TREE_SECONDS = 8.07e-3
+_EXPERT_SECONDS = 68e-6
 
 
 def round_seconds(budget: int, nodes: int) -> float:

@@ -12,7 +12,8 @@ from kdtree_jax.engine.sequence import Sequence
 
 def seated(runner: ModelRunner, requests: Iterable[Request]) -> list[Sequence]:
     """Each gets a slot and all the pages that it can need. With too few pages, they share."""
-    pages, sequences = cycle(range(runner.pages)), []
+    pages = cycle(range(runner.pages))
+    sequences = []
     for slot, request in enumerate(requests):
         sequence = Sequence.of(0, slot, *request[:2], runner.inputs.max_model_len)
         sequence.slot = slot

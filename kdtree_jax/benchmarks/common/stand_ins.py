@@ -55,7 +55,8 @@ class _UniformRouter(Router):
 class _SeededDFlash(DFlash):
     def propose(self, *arguments: Any) -> tuple[Float32[Array, "B D K"], Int32[Array, "B D K"]]:
         log_probs, token_ids = super().propose(*arguments)
-        rng, never = np.random.default_rng(0), jnp.isnan(self.norm.weight[0])
+        rng = np.random.default_rng(0)
+        never = jnp.isnan(self.norm.weight[0])
         seeded = -rng.exponential(0.7, log_probs.shape).cumsum(-1).astype(np.float32)
         seeded_ids = rng.permutation(token_ids.size).reshape(token_ids.shape).astype(np.int32)
         return jnp.where(never, log_probs, seeded), jnp.where(never, token_ids, seeded_ids)
@@ -69,7 +70,8 @@ class _FiniteHead(Head):
 class _RankZero(Runtime):
     def all_gather(self, local: Shaped[Array, "*shape"]) -> Shaped[Array, "shards *shape"]:
         """Every rank seems to hold this one's candidates, so that rows keep running."""
-        gathered, never = super().all_gather(local), self.shard_index() > 0
+        gathered = super().all_gather(local)
+        never = self.shard_index() > 0
         return jnp.where(never, gathered, local)
 
 

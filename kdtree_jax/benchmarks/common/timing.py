@@ -16,7 +16,9 @@ from kdtree_jax.errors import UserError
 
 _MARK = "benchmark window "
 _QUIET_SECONDS = 0.002  # around a window, since the host's and the GPU's clocks differ a little
-_COPY_BYTES, _MATRIX_SIZE, _CEILING_CALLS = 2**30, 8192, 7
+_COPY_BYTES = 2**30
+_MATRIX_SIZE = 8192
+_CEILING_CALLS = 7
 
 
 class Kernel(NamedTuple):

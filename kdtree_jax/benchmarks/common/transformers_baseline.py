@@ -16,7 +16,8 @@ class TransformersModel:
     def __init__(self, name: str, dtype: str, device: str) -> None:
         torch, transformers = _libraries()
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
-        self._model, self._torch = model.to(device), torch
+        self._model = model.to(device)
+        self._torch = torch
 
     def generate(self, prompt_ids: list[int], max_tokens: int, lookup: int | None) -> list[int]:
         """`lookup` is how many tokens its prompt lookup drafts, or None for plain decoding."""
@@ -39,15 +40,18 @@ def decode_step_seconds(
     Only `folder`'s config.json is read. The weights are random, and are made on the device.
     """
     torch, transformers = _libraries()
-    config, seconds = transformers.AutoConfig.from_pretrained(folder), []
+    config = transformers.AutoConfig.from_pretrained(folder)
+    seconds = []
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     with torch.inference_mode():
-        ids, cache = torch.randint(config.vocab_size, (1, context), device=device), None
+        ids = torch.randint(config.vocab_size, (1, context), device=device)
+        cache = None
         for _ in range(1 + _WARM_UP_STEPS + steps):  # the first is the prefill
             start = time.perf_counter()
             out = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            ids, cache = out.logits.argmax(-1), out.past_key_values
+            ids = out.logits.argmax(-1)
+            cache = out.past_key_values
             ids.item()  # waits for the device, as a check for a stop token does
             seconds.append(time.perf_counter() - start)
     del model, out, cache

@@ -28,7 +28,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def held_out_prompts(sources: Sequence[str], count: int) -> list[str]:
     """Each ends with a function's signature. The files take turns, so that none dominates."""
-    rng, turns = random.Random(0), []
+    rng = random.Random(0)
+    turns = []
     for text in Corpus.read(sources).held_out:
         ends = [match.end() for match in _SIGNATURE.finditer(text)]
         for turn, end in enumerate(rng.sample(ends, len(ends))):
@@ -51,10 +52,8 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
         max_tokens=require_int("--max-tokens", args.max_tokens, 2), ignore_eos=True
     )
     config = make_config(args)
-    encode, room = (
-        config.inputs.require_tokenizer().encode,
-        config.plan.max_model_len - params.max_tokens,
-    )
+    encode = config.inputs.require_tokenizer().encode
+    room = config.plan.max_model_len - params.max_tokens
     requests = [
         config.inputs.request(encode(prompt)[-max(room, 1) :], params) for prompt in prompts
     ]
@@ -65,7 +64,8 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
         "chain": {"tree_budget": drafter.depth, "draft_topk": 1},
         "tree": {"tree_budget": TREE_BUDGET} if args.tree_budget == "auto" else {},
     }
-    table, plain = [], None
+    table = []
+    plain = None
     for mode, changes in modes.items():
         config = make_config(argparse.Namespace(**vars(args) | changes | {"max_num_seqs": 1}))
         client = EngineClient(config)

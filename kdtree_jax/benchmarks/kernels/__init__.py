@@ -106,7 +106,8 @@ def _check(case: Case, compiled: dict[str, Callable[..., Any]]) -> None:
 def _agree(ours: Any, theirs: Any) -> bool:
     if np.array_equal(ours, theirs) or ours.dtype.kind in "biu":
         return np.array_equal(ours, theirs)
-    ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
+    ours = np.asarray(ours, np.float32)
+    theirs = np.asarray(theirs, np.float32)
     return bool(np.linalg.norm(ours - theirs) < _TOLERANCE * np.linalg.norm(theirs))
 
 

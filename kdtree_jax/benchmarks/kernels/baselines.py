@@ -40,7 +40,8 @@ def torch_attention(scale: float, torch: Any, inputs: Sequence[Inputs]) -> Torch
 
 def torch_experts(torch: Any, inputs: Sequence[Inputs]) -> TorchBaseline:
     x, _, _, gate, *_ = inputs[0]
-    (experts, width, _), hidden = gate.words.shape, x.shape[1]
+    experts, width, _ = gate.words.shape
+    hidden = x.shape[1]
     gate_up, down = (
         torch.randn(experts, *shape, dtype=torch.bfloat16, device="cuda").mT
         for shape in ((2 * width, hidden), (hidden, width))
@@ -78,7 +79,8 @@ def heap_tree(
         heap = [(-table[0][0], 0, 0, 0, 0)]
         for node in range(1, budget + 1):
             cost, _, parent, depth, rank = heapq.heappop(heap)
-            tokens[row, node], parents[row, node] = token_ids[row, depth, rank], parent
+            tokens[row, node] = token_ids[row, depth, rank]
+            parents[row, node] = parent
             visibility[row, node] |= visibility[row, parent]
             if rank + 1 < len(table[depth]):
                 sibling = cost + table[depth][rank] - table[depth][rank + 1]

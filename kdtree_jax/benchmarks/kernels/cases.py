@@ -20,8 +20,16 @@ from pallas_kernels.expanded import expanded_attention
 from pallas_kernels.experts import Packed, routed_experts
 from pallas_kernels.top_logits import top_logits
 
-HIDDEN, WIDTH, EXPERTS, PER_TOKEN, VOCABULARY = 7168, 256, 384, 8, 163_840
-HEADS, ROW, LATENT, DEPTH, SCALE = 8, 576, 512, 7, 0.05
+HIDDEN = 7168
+WIDTH = 256
+EXPERTS = 384
+PER_TOKEN = 8
+VOCABULARY = 163_840
+HEADS = 8
+ROW = 576
+LATENT = 512
+DEPTH = 7
+SCALE = 0.05
 _ROTATED_BYTES = 200e6  # several times any L2
 _MAX_ROTATION = 48
 
@@ -84,7 +92,8 @@ def _candidates(seed: int, batch: int, topk: int) -> tuple[np.ndarray, ...]:
 
 def _paged(seed: int, nodes: int, lengths: list[int], query: int, width: int) -> Inputs:
     """Shuffled pages under a causal mask."""
-    batch, pages = len(lengths), sum(lengths) // PAGE_SIZE
+    batch = len(lengths)
+    pages = sum(lengths) // PAGE_SIZE
     used = np.arange(0, max(lengths), PAGE_SIZE) < np.array(lengths)[:, None]
     page_table = np.zeros(used.shape, np.int32)
     page_table[used] = np.random.default_rng(seed).permutation(pages)
@@ -99,10 +108,12 @@ def _paged(seed: int, nodes: int, lengths: list[int], query: int, width: int) ->
 
 
 def _attention(nodes: int, lengths: list[int]) -> Case:
-    batch, ragged = len(lengths), len(set(lengths)) > 1
+    batch = len(lengths)
+    ragged = len(set(lengths)) > 1
 
     def on_mma(*inputs: Array) -> Array:
-        depths, geometry = jnp.zeros((batch, nodes), jnp.int32), Geometry.latent(ROW, LATENT, SCALE)
+        depths = jnp.zeros((batch, nodes), jnp.int32)
+        geometry = Geometry.latent(ROW, LATENT, SCALE)
         return attention_mosaic.attend(*inputs, depths, geometry=geometry, card=_without_wgmma())
 
     moved = 2 * (sum(lengths) * ROW + batch * nodes * HEADS * (ROW + LATENT))
@@ -120,8 +131,11 @@ def _attention(nodes: int, lengths: list[int]) -> Case:
 
 
 def _expanded_attention() -> Case:
-    tokens, context, head = 2048, 32_768, 128
-    length, rotary = context + tokens, ROW - LATENT
+    tokens = 2048
+    context = 32_768
+    head = 128
+    length = context + tokens
+    rotary = ROW - LATENT
     inputs = (
         _normal(0, (tokens // PAGE_SIZE, PAGE_SIZE, HEADS, head + rotary)),
         _normal(1, (length // PAGE_SIZE, PAGE_SIZE, ROW)),
@@ -141,7 +155,9 @@ def _expanded_attention() -> Case:
 
 
 def _drafter_attention() -> Case:
-    context, head_dim, depths = 4096, 128, jnp.arange(DEPTH + 1)[None]
+    context = 4096
+    head_dim = 128
+    depths = jnp.arange(DEPTH + 1)[None]
     moved = 2 * context * 2 * head_dim
 
     def on_mma(*inputs: Array) -> Array:
@@ -165,9 +181,11 @@ def _expert_weights() -> tuple[Packed, ...]:
 
 
 def _experts(tokens: int) -> Case:
-    weights, rng = _expert_weights(), np.random.default_rng(tokens)
+    weights = _expert_weights()
+    rng = np.random.default_rng(tokens)
     expert_bytes = sum(array.nbytes for array in jax.tree.leaves(weights)) / EXPERTS
-    inputs, touched = [], []
+    inputs = []
+    touched = []
     for seed in _rotation(expert_bytes * min(tokens * PER_TOKEN, EXPERTS) / 2):
         ids = rng.random((tokens, EXPERTS)).argsort()[:, :PER_TOKEN].astype(np.int32)
         routing = jax.device_put((ids, rng.random(ids.shape, np.float32)))
@@ -184,15 +202,18 @@ def _experts(tokens: int) -> Case:
 
 
 def _top_logits() -> Case:
-    moved, topk = 4 * DEPTH * VOCABULARY, 32
+    moved = 4 * DEPTH * VOCABULARY
+    topk = 32
     inputs = [(_normal(seed, (DEPTH, VOCABULARY), jnp.float32),) for seed in _rotation(moved)]
-    name, torch = f"top {topk} and logsumexp", partial(baselines.torch_top_logits, topk)
+    name = f"top {topk} and logsumexp"
+    torch = partial(baselines.torch_top_logits, topk)
     return Case(name, inputs, _both(top_logits, topk=topk), moved, torch=torch)
 
 
 def _build(batch: int, budget: int) -> Case:
     inputs = [jax.device_put(_candidates(seed, batch, budget)) for seed in range(8)]
-    name, host = f"build: batch {batch}, budget {budget}", partial(baselines.heap_tree, budget)
+    name = f"build: batch {batch}, budget {budget}"
+    host = partial(baselines.heap_tree, budget)
     return Case(name, inputs, _both(build_tree, budget=budget), host=host)
 
 

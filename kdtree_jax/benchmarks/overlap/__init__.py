@@ -17,7 +17,8 @@ from kdtree_jax.errors import UserError, require_int
 from kdtree_jax.layers.moe import Router
 from kdtree_jax.training.corpus import DEFAULT_SOURCES
 
-_PROMPT_TOKENS, _OUTPUT_TOKENS = 128, 128
+_PROMPT_TOKENS = 128
+_OUTPUT_TOKENS = 128
 
 
 class _RecordingRouter(Router):
@@ -40,16 +41,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    blueprint, rounds = make_config(args).blueprint, require_int("--rounds", args.rounds, 1)
+    blueprint = make_config(args).blueprint
+    rounds = require_int("--rounds", args.rounds, 1)
     if blueprint.tokenizer is None or not (blocks := moe_blocks(blueprint.target)):
         raise UserError("this benchmark needs a mixture of experts with a tokenizer")
     texts = held_out_prompts(args.data, require_int("--num-prompts", args.num_prompts, 1))
     prompts = [blueprint.tokenizer.encode(text)[-_PROMPT_TOKENS:] for text in texts]
     ids = np.array([prompt + [0] * (_PROMPT_TOKENS - len(prompt)) for prompt in prompts])
-    weights, lengths = blueprint.load(), np.array(list(map(len, prompts)))
-    params, longest = SamplingParams(ignore_eos=True), _PROMPT_TOKENS + _OUTPUT_TOKENS
+    weights = blueprint.load()
+    lengths = np.array(list(map(len, prompts)))
+    params = SamplingParams(ignore_eos=True)
+    longest = _PROMPT_TOKENS + _OUTPUT_TOKENS
     start = prefill(weights, ids, lengths, params, max_model_len=longest)
-    recording, config = with_stand_ins(weights, {Router: _RecordingRouter}), blocks[0].gate.config
+    recording = with_stand_ins(weights, {Router: _RecordingRouter})
+    config = blocks[0].gate.config
 
     for budget in args.budgets:
         state = start
@@ -60,7 +65,8 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         trees = np.concatenate([x.reshape(len(prompts), -1) for x in _RecordingRouter.choices])
         if not (full := [len(np.unique(tree)) for tree in trees if (tree >= 0).all()]):
             raise UserError(f"the drafter filled no tree of budget {budget}")
-        measured, uniform = float(np.mean(full)), expected_experts(config, budget + 1)
+        measured = float(np.mean(full))
+        uniform = expected_experts(config, budget + 1)
         yield {
             "budget": budget,
             "experts": measured,

@@ -43,7 +43,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> list[dict[str, Any]]:
     """Speeds are new tokens over the time of whole requests: with prefill, less compilation."""
     params = SamplingParams(max_tokens=require_int("--max-tokens", args.max_tokens, 2))
-    repeats, config = require_int("--repeats", args.repeats, 1), make_config(args)
+    repeats = require_int("--repeats", args.repeats, 1)
+    config = make_config(args)
     requests = {
         kind: [
             config.inputs.chat_request([{"role": "user", "content": p}], params, False)
@@ -60,7 +61,8 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
         for name in contenders:
             seconds, outputs = zip(*(result[name] for result in results), strict=True)
             ids = [output.token_ids for output in outputs]
-            tokens, rounds = sum(map(len, ids)), sum(output.rounds for output in outputs)
+            tokens = sum(map(len, ids))
+            rounds = sum(output.rounds for output in outputs)
             table.append(
                 {
                     "prompts": kind,

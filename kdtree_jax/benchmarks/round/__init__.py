@@ -105,7 +105,8 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 def _profile(
     driver: Driver, job: Job, seconds: Seconds, ceilings: timing.Ceilings, *, verbose: bool
 ) -> dict[str, Any]:
-    work, rounds = partial(driver.run, job, driver.new_rows(job)), job.rounds
+    work = partial(driver.run, job, driver.new_rows(job))
+    rounds = job.rounds
     kernels, host_events = timing.profile({job: work})[job]
     graphs = sum(count for name, count in host_events.items() if "cuGraphLaunch" in name)
     experts = count_experts(driver.weights, job.tokens * (driver.batch if rounds else 1))

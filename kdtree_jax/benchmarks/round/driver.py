@@ -29,9 +29,11 @@ from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.engine.steps import DecodeStep, PrefillStep, StartStep
 from kdtree_jax.layers.cache import pages_for
 
-_TIMED, _REPEATS = 8, 3  # dispatches
+_TIMED = 8  # dispatches
+_REPEATS = 3
 _TOKEN_IDS = 1000  # all on rank 0's slice of the embedding
-_DELAY_BYTES, _DELAY_COPIES = 2**30, 200
+_DELAY_BYTES = 2**30
+_DELAY_COPIES = 200
 _SETTINGS: dict[Mode, dict[str, Any]] = {
     Mode.GREEDY: {},
     Mode.SAMPLED: {"temperature": 1.0, "top_p": 0.95},
@@ -125,7 +127,8 @@ class Driver:
             return Seconds(statistics.median(self._run_seconds(job, rows) for _ in range(_REPEATS)))
         self.run(job, rows)
         wall = self._pipelined(job, rows)
-        queued, dispatches = [], []
+        queued = []
+        dispatches = []
         for _ in range(_REPEATS):
             start = time.perf_counter()
             self._dispatch(job, rows)

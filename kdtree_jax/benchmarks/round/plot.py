@@ -22,7 +22,8 @@ def draw(rows: Mapping[int, Mapping[str, Any]], title: str, path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure, budgets = Figure(figsize=(6, 3.6), layout="constrained"), sorted(rows)
+    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    budgets = sorted(rows)
     axes = figure.subplots()
     for column, label, style in ("ms", "Round", "o-"), ("floor", "Memory floor", "s--"):
         axes.plot(budgets, [rows[budget][column] for budget in budgets], style, label=label)

@@ -22,13 +22,16 @@ def microseconds_by_stage(kernels: Iterable[Kernel], rounds: int | None) -> dict
 
     Kernels in a CUDA graph lose their scopes, so the builder and the walk mark the borders.
     """
-    totals, phase = dict.fromkeys(STAGES, 0.0), "draft" if rounds else None
+    totals = dict.fromkeys(STAGES, 0.0)
+    phase = "draft" if rounds else None
     for name, _, duration in kernels:
         stage = phase or next(stage for stage, sign in _VERIFY.items() if sign.search(name))
         if "build_tree" in name:
-            stage, phase = "build", None
+            stage = "build"
+            phase = None
         elif "accept_tree" in name:
-            stage, phase = "accept", "commit"
+            stage = "accept"
+            phase = "commit"
         totals[stage] += duration
     rounds = rounds or 1
     # Nothing marks where a later round's draft starts, but it takes as long as the first one's.
@@ -38,7 +41,8 @@ def microseconds_by_stage(kernels: Iterable[Kernel], rounds: int | None) -> dict
 
 def bytes_read(weights: Weights, *, context: int, experts: int, drafts: bool) -> float:
     """On one device, by a round over `context` cached tokens that touches `experts` a layer."""
-    target, shards = weights.target, weights.mesh.size
+    target = weights.target
+    shards = weights.mesh.size
     named = named_parameters(target)
     vocabulary = bytes_per_device(named["embed_tokens.weight"], shards)
     total: float = bytes_per_device(target, shards)

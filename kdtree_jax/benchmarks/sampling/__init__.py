@@ -32,7 +32,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Times are of whole calls, dispatch included, and the argmax they replace is not taken off."""
-    rng, width = np.random.default_rng(0), require_int("--vocab-shard", args.vocab_shard, 1)
+    rng = np.random.default_rng(0)
+    width = require_int("--vocab-shard", args.vocab_shard, 1)
     options = GPU_COMPILER_OPTIONS if jax.default_backend() == "gpu" else None
     step = jax.jit(partial(sample_tokens, runtime=Runtime()), compiler_options=options)
     samplers = [jax.tree.map(lambda x: x[None], sampler_of(each)) for each in _SETTINGS.values()]

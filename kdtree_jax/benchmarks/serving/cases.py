@@ -62,7 +62,9 @@ def agents(traffic: Traffic) -> Results:
     for caching in True, False:
         traffic.client.engine.prefix_caching = caching
         histories = [traffic.text(2048)] * CONVERSATIONS
-        seconds, prompt_tokens, cached_tokens = 0.0, 0, 0
+        seconds = 0.0
+        prompt_tokens = 0
+        cached_tokens = 0
         for _ in range(_TURNS):
             prompts = [history + traffic.text(256) for history in histories]
             elapsed, replies = traffic.timed(

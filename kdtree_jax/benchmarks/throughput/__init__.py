@@ -134,10 +134,8 @@ def _prepare(
     room = min(PREFILL_CHUNK, config.plan.max_model_len - args.max_tokens)
     params = SamplingParams(max_tokens=args.max_tokens, ignore_eos=True)
     settings: Any = _SAMPLED if sampled else {}
-    encode, count = (
-        config.inputs.require_tokenizer().encode,
-        max(args.num_prompts // batch, 1) * batch,
-    )
+    encode = config.inputs.require_tokenizer().encode
+    count = max(args.num_prompts // batch, 1) * batch
     requests = [
         config.inputs.request(encode(prompt)[-room:], replace(params, **settings, seed=seed))
         for seed, prompt in enumerate(prompts[:count])

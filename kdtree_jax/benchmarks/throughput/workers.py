@@ -14,7 +14,8 @@ Job = Callable[[], Iterable[dict[str, Any]]]
 
 def in_processes(jobs: Sequence[Job]) -> Iterator[dict[str, Any]]:
     context = multiprocessing.get_context("spawn")
-    pipes, workers = [], []
+    pipes = []
+    workers = []
     try:
         for job in jobs:
             ours, theirs = context.Pipe()
