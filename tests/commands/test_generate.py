@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from kdtree_jax import SamplingParams
+from kdtree_jax.cli.results import print_stream
 from kdtree_jax.cli.show_tree import draw_round
+from kdtree_jax.client.completion import Completion, Stats
 from kdtree_jax.decode.round import RoundResult
 from kdtree_jax.engine.call import Call
 from pallas_kernels import backends
@@ -103,6 +105,20 @@ def test_json_has_the_whole_completion(run, toy_target):
     draws.assert_sampled([1, 2], completion["token_ids"], params, completion["logprobs"])
     assert (completion["stats"]["rounds"], completion["stats"]["acceptance_length"]) == (2, 1.0)
     assert completion["stats"]["kernel_backend"]["verify_attention"] == "xla"
+
+
+@pytest.mark.parametrize(
+    ("plain_rounds", "auto", "reason"),
+    [
+        (3, True, "; 3 rounds were plain, as --tree-budget auto was timing them or found them"),
+        (4, False, "; all rounds were plain, as --tree-budget is 0"),
+        (0, True, "tokens/s; prompt"),
+    ],
+)
+def test_the_statistics_say_when_and_why_rounds_were_plain(plain_rounds, auto, reason, capsys):
+    stats = Stats(4, 1.0, 9.0, 9.0, 0.0, {}, plain_rounds=plain_rounds)
+    print_stream([Completion("", [1] * 5, "length", None, None, stats)], auto=auto)
+    assert reason in capsys.readouterr().err
 
 
 def test_a_tree_is_drawn_with_its_accepted_path():
