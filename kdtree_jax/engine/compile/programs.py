@@ -15,7 +15,7 @@ from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine.compile.compiler import GpuOptions, start_compiling
 from kdtree_jax.engine.masked_steps import DraftStep, MaskedStep, Step, VerifyStep
 from kdtree_jax.engine.packing import Packing, pack
-from kdtree_jax.engine.steps import DecodeStep
+from kdtree_jax.engine.steps import DecodeStep, PrefillStep
 
 # Such a round's kernels leave most of a GPU idle, and their buffers are small. With one node, the
 # host takes longer to launch concurrent graphs than the device takes to run them.
@@ -34,7 +34,9 @@ class Programs:
     def set_weights(self, weights: Weights) -> None:
         # Flattening NNX modules on every call would take longer than a small model's round.
         # Rows carry the stop ids, so models that differ only in those share their programs.
-        self._arrays, self._structure = jax.tree.flatten(replace(weights, stop_token_ids=()))
+        leaves, self._structure = jax.tree.flatten_with_path(replace(weights, stop_token_ids=()))
+        self._arrays = [array for _, array in leaves]
+        self._outside_layers = [None if _is_in_a_layer(path) else array for path, array in leaves]
 
     def start(self, step: Step, state: Any, inputs: Any) -> Future[Compiled]:
         """Starts compiling for a state and inputs like these. The result belongs in `compiled`."""
@@ -44,7 +46,7 @@ class Programs:
         return start_compiling(
             _run,
             (self._structure, step, Packing.of(inputs)),
-            (self._shapes(self._arrays), state_shapes, self._shapes(pack(inputs))),
+            (self._shapes(self._arrays_for(step)), state_shapes, self._shapes(pack(inputs))),
             donated=(1,),
             out_shardings=(state_shardings, self._replicated),
             gpu=gpu if self._on_gpu else None,
@@ -54,7 +56,12 @@ class Programs:
         packed: Any = pack(inputs)
         if isinstance(step, DecodeStep | DraftStep | VerifyStep):
             packed = self._on_device(packed)
-        return self.compiled[step](self._arrays, state, packed)
+        return self.compiled[step](self._arrays_for(step), state, packed)
+
+    def _arrays_for(self, step: Step) -> list[Any]:
+        """Even an unused array adds to a dispatch, and Kimi's layers have over a thousand."""
+        runs_layers = isinstance(step, PrefillStep | DecodeStep | VerifyStep)
+        return self._arrays if runs_layers else self._outside_layers
 
     def _on_device(self, packed: Int32[np.ndarray, "N"]) -> Int32[Array, "N"]:
         """A batch keeps its slots and pages for many steps, which then need no transfer."""
@@ -73,6 +80,10 @@ class Programs:
         return jax.tree.map(shape, arrays)
 
 
+def _is_in_a_layer(path: jax.tree_util.KeyPath) -> bool:
+    return jax.tree_util.keystr(path[:2], simple=True, separator=".") == "target.layers"
+
+
 def _nodes(step: Step) -> int:
     if isinstance(step, DecodeStep):
         return step.batch.size * (step.shape.budget + 1)
@@ -83,7 +94,7 @@ def _run(
     structure: Any,
     step: Callable[..., tuple[Any, Any]],
     packing: Packing,
-    arrays: list[Array],
+    arrays: list[Array | None],
     state: Any,
     packed: Int32[Array, "N"],
 ) -> tuple[Any, Any]:
