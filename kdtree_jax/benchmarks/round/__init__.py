@@ -33,7 +33,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_mock_flag(parser)
     add_expert_sets_flag(parser)
-    add("--budgets", type=int, nargs="+", default=[0, 7, 15, 31])
+    add("--budgets", type=int, nargs="+", default=(0, 7, 15, 31))
     add("--sampled-budgets", type=int, nargs="+", default=[], help="at temperature 1, top-p 0.95")
     add(
         "--cut-to",
