@@ -20,7 +20,7 @@ MIXED = [TWENTY, replace(TWENTY, max_tokens=5, temperature=1, seed=0)]
 
 def batches_of(llm, prompts, params):
     """The batches that its rounds went through, and the time that it compiled."""
-    with engines.recorded_steps() as steps:
+    with engines.recorded_steps(llm) as steps:
         completions = llm.generate(prompts, params)
     rounds = (step.batch for step in steps if isinstance(step, DecodeStep))
     return [batch for batch, _ in groupby(rounds)], max(
@@ -48,14 +48,14 @@ def test_without_one_it_shrinks_only_once_that_is_worth_a_compile(toy_target, mo
 def test_prompts_share_the_smallest_pass_that_holds_them(toy_target, outputs, monkeypatch):
     monkeypatch.setattr(buckets, "CPU_PREFILL_SIZES", (128, 320))
     llm = LLM(toy_target, **PLAIN)
-    with engines.recorded_steps() as steps:
+    with engines.recorded_steps(llm) as steps:
         completions = llm.generate(PROMPTS[2:4], TWENTY) + llm.generate(PROMPTS[:2], TWENTY)
     assert [step.tiles for step in steps if isinstance(step, PrefillStep)] == [5, 5, 2]
     assert [each.token_ids for each in completions] == outputs[2:4] + outputs[:2]
 
 
 def test_a_stream_gets_a_round_after_every_pass_of_a_long_prompt(llm):
-    with engines.recorded_steps() as steps:
+    with engines.recorded_steps(llm) as steps:
         llm.generate([[1], toy.prompt(390, seed=390)], TWENTY)
     kinds = [type(step) for step in steps if isinstance(step, PrefillStep | DecodeStep)]
     assert kinds[:9] == [PrefillStep, DecodeStep] * 4 + [DecodeStep]
@@ -63,7 +63,7 @@ def test_a_stream_gets_a_round_after_every_pass_of_a_long_prompt(llm):
 
 def test_a_round_is_sent_before_the_last_is_read_but_none_past_the_limit(llm, monkeypatch):
     read = EngineLoop._read_oldest
-    with engines.recorded_steps() as events:
+    with engines.recorded_steps(llm) as events:
         monkeypatch.setattr(EngineLoop, "_read_oldest", lambda loop: events.append(0) or read(loop))
         llm.generate([[1]], replace(TWENTY, max_tokens=4))
     names = [type(event).__name__.removesuffix("Step") if event else "read" for event in events]

@@ -36,7 +36,7 @@ def test_a_short_request_does_not_wait_for_another_callers_long_ones(llm, output
 
 
 def test_an_abandoned_stream_leaves_nothing_behind(llm):
-    with engines.recorded_steps() as steps:
+    with engines.recorded_steps(llm) as steps:
         with engines.held_after(4):
             stream = llm.stream_generate(PROMPTS[0], LONG)
             next(stream)

@@ -103,8 +103,7 @@ def test_samples_keep_their_tokens_through_preemption_and_the_prefix_cache(knowi
 
 
 def test_a_batch_without_a_grammar_runs_no_masked_program(llm, plain, outputs):
-    engines.assert_nothing_is_left(llm)
-    with engines.recorded_steps() as steps:
+    with engines.recorded_steps(llm) as steps:
         assert ids(llm.generate(PROMPTS[:1], TWENTY)) == outputs[:1]
     assert not any(isinstance(step, MaskedStep) for step in steps)
     assert not any(step.masked for step in steps if isinstance(step, StartStep))
@@ -126,7 +125,7 @@ def test_masked_rounds_keep_their_buffers(knowing):
 def test_slow_masks_cost_only_their_own_row_and_change_no_token(knowing, plain, monkeypatch):
     ticks = count()
     monkeypatch.setattr(grammars.time, "thread_time", lambda: next(ticks) * 0.02)
-    with engines.recorded_steps() as steps:
+    with engines.recorded_steps(knowing) as steps:
         slow, free = knowing.generate(PROMPTS[:2], [EACH[0], replace(TWENTY, max_tokens=60)])
     assert slow.token_ids == plain[0].token_ids
     sent = sum(isinstance(step, MaskedStep) for step in steps) // 3

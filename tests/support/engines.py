@@ -27,11 +27,17 @@ def prefill_tokens(llm):
 
 
 @contextmanager
-def recorded_steps():
-    """The steps that any engine sends meanwhile."""
-    steps, run = [], ModelRunner.run
+def recorded_steps(llm):
+    """The steps that its engine sends meanwhile. Another may still be ending an earlier test's."""
+    runner = when_idle(llm, lambda loop: loop.runner)
+    steps = []
+
+    def run(step, *rest):
+        steps.append(step)
+        return ModelRunner.run(runner, step, *rest)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ModelRunner, "run", lambda self, *a: steps.append(a[0]) or run(self, *a))
+        patch.setitem(vars(runner), "run", run)
         yield steps
 
 
