@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -19,11 +20,35 @@ import jax
 import pytest
 
 from kdtree_jax import load
+from kdtree_jax.engine.compile import compiler
 from pallas_kernels import backends
 from tests.support import toy
 
 # These run long, or compare the optimised models with the reference.
 OPTIMISED = {"pretrained", "reference", "demo", "host_memory", "train", "docs"}
+
+# The quick tier: a path through every package, in under three minutes.
+QUICK = {
+    "test_architecture.py",
+    "text",
+    "ref",
+    "kernels/test_accept.py",
+    "kernels/test_signatures.py",
+    "layers/test_layers.py",
+    "loading/test_checkpoints.py",
+    "loading/test_configs.py",
+    "engine/test_llm.py",
+    "engine/test_sampling.py",
+    "engine/test_scheduler.py",
+    "engine/test_streaming.py",
+    "commands/test_batch_files.py",
+    "commands/test_prompt_formats.py",
+    "server/test_chat.py",
+}
+
+# Every compiled CPU kernel takes memory maps, and XLA crashes at Linux's limit of 65,530.
+MAPS = Path("/proc/self/maps")
+MAX_MAPS = 35_000
 
 
 def pytest_unconfigure():
@@ -32,6 +57,19 @@ def pytest_unconfigure():
 
 def pytest_report_header():
     return f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
+
+
+def pytest_itemcollected(item):
+    file = item.path.relative_to(Path(__file__).parent)
+    if QUICK & {file.as_posix(), file.parts[0]}:
+        item.add_marker("quick")
+
+
+def pytest_runtest_teardown():
+    if MAPS.exists() and MAPS.read_bytes().count(b"\n") > MAX_MAPS:
+        compiler._start.cache_clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_runtest_setup(item):
