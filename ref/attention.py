@@ -45,6 +45,25 @@ def verify_attention(
     return np.stack(outputs)
 
 
+def verify_log_sums(
+    q: np.ndarray,
+    tree_kv: np.ndarray,
+    cache: np.ndarray,
+    page_table: np.ndarray,
+    lengths: np.ndarray,
+    visibility: np.ndarray,
+    scale: float,
+) -> np.ndarray:
+    """The log-sum-exps [B, Q, H] of `verify_attention`'s scores."""
+    log_sums = []
+    for request, length in enumerate(lengths):
+        rows = np.concatenate([read_pages(cache, page_table[request], length), tree_kv[request]])
+        scores = q[request].astype(np.float64) @ rows.astype(np.float64).T * scale
+        mask = np.pad(visibility[request], ((0, 0), (length, 0)), constant_values=True)
+        log_sums.append(np.logaddexp.reduce(np.where(mask[:, None], scores, -np.inf), -1))
+    return np.stack(log_sums)
+
+
 def grouped_attention(
     q: np.ndarray,
     new_kv: np.ndarray,

@@ -21,8 +21,13 @@ class _Softmax(NamedTuple):
     row_sum: Float32[Array, "B kv_heads Q group 1"]
 
 
+def attend(*inputs: Array, geometry: Geometry) -> Float[Array, "B Q H value_dim"]:
+    """Takes the arguments of `attend_with_log_sums`."""
+    return attend_with_log_sums(*inputs, geometry=geometry)[0]
+
+
 @partial(jax.jit, static_argnames="geometry")
-def attend(
+def attend_with_log_sums(
     q: Float[Array, "B Q H key_dim"],
     new_rows: Float[Array, "B Q W"],
     cache: Float[Array, "pages 64 W"],
@@ -32,7 +37,7 @@ def attend(
     depths: Int32[Array, "B Q"],
     *,
     geometry: Geometry,
-) -> Float[Array, "B Q H value_dim"]:
+) -> tuple[Float[Array, "B Q H value_dim"], Float32[Array, "B Q H"]]:
     batch, nodes, heads, _ = q.shape
     grouped_q = q.reshape(batch, nodes, geometry.kv_heads, -1, geometry.key_dim).swapaxes(1, 2)
     include = partial(_include, geometry, grouped_q)
@@ -58,8 +63,10 @@ def attend(
     softmax = varying_like(softmax, q, new_rows, cache, page_table, lengths, visibility, depths)
     steps = -(-(lengths - first_page * PAGE_SIZE).max() // (pages_a_step * PAGE_SIZE))
     softmax = lax.fori_loop(0, steps, context_step, softmax)
-    out = softmax.weighted / jnp.where(softmax.row_sum == 0, 1, softmax.row_sum)
-    return out.swapaxes(1, 2).reshape(batch, nodes, heads, -1).astype(q.dtype)
+    row_sum = jnp.where(softmax.row_sum == 0, 1, softmax.row_sum)
+    out = (softmax.weighted / row_sum).swapaxes(1, 2).reshape(batch, nodes, heads, -1)
+    log_sums = (softmax.row_max + jnp.log(row_sum)).swapaxes(1, 2).reshape(batch, nodes, heads)
+    return out.astype(q.dtype), log_sums
 
 
 def _include(

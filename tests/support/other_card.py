@@ -24,6 +24,7 @@ from pallas_kernels import Tree, accept_tree, backends, build_tree, verify_atten
 from pallas_kernels.absorb import absorb
 from pallas_kernels.attention import grouped_attention
 from pallas_kernels.attention.latent import latent_attention
+from pallas_kernels.attention.mergeable import partial_attention
 from pallas_kernels.experts import Packed, all_experts, routed_experts
 from pallas_kernels.norm_project import norm_project
 from pallas_kernels.project import project
@@ -111,6 +112,11 @@ def calls(array):
         latent_attention,
         (bf16(1, 1, 8, 576), bf16(1, 8, 576), *context(1, 576), bf16(8, 128, 512)),
         {"scale": 0.1},
+    )
+    yield (
+        partial_attention,
+        (bf16(1, 8, 64, 576), bf16(1, 8, 576), *context(8, 576)),
+        {"scale": 0.1, "value_dim": 512},
     )
     yield routed_experts, experts(2048), {}
     for tokens in 1, 64:
