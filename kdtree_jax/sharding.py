@@ -9,6 +9,7 @@ from jax.sharding import Mesh, PartitionSpec
 from kdtree_jax.errors import UserError, require_int
 
 MESH_AXIS = "model"
+REPLICATED = PartitionSpec()
 Axes = tuple[str | None, ...]
 
 # Every device holds a slice of every expert, so the load is even however tokens are routed.
@@ -17,6 +18,7 @@ _MESH_AXIS_OF = {
     "ffn": MESH_AXIS,
     "vocab": MESH_AXIS,
     "taps": MESH_AXIS,
+    "pages": MESH_AXIS,
     "experts": None,
     None: None,
 }

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
 from kdtree_jax.drafters.protocol import Drafter
 from kdtree_jax.layers.cache import Cache, CacheLayout
 from kdtree_jax.layers.parameter import partition_specs
 from kdtree_jax.layers.runtime import per_shard
+from kdtree_jax.sharding import REPLICATED
 from kdtree_jax.targets.protocol import Target
 from pallas_kernels.accept import accept_tree_backend
 from pallas_kernels.tree_build import build_tree_backend
@@ -70,9 +71,12 @@ class Weights:
         step: Callable[["Weights", Caches, In], tuple[Caches, Out]],
         caches: Caches,
         inputs: In,
+        *,
+        in_specs: Any = REPLICATED,
+        out_specs: Any = REPLICATED,
     ) -> tuple[Caches, Out]:
-        """Calls `step` on every shard. Its other inputs and outputs are the same on all."""
+        """Calls `step` on every shard. The specs are of its other inputs and outputs."""
         specs: list[Any] = [layout.spec for layout in cache_layouts(self.target, self.drafter)]
-        data_specs = (Caches(*specs), PartitionSpec())
-        sharded = per_shard(step, self.mesh, (partition_specs(self), *data_specs), data_specs)
+        arguments = partition_specs(self), Caches(*specs), in_specs
+        sharded = per_shard(step, self.mesh, arguments, (Caches(*specs), out_specs))
         return sharded(self, caches, inputs)

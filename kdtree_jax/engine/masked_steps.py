@@ -32,6 +32,7 @@ from kdtree_jax.engine.steps import (
     report_round,
     store_rows,
 )
+from kdtree_jax.sharding import REPLICATED
 from pallas_kernels import Tree
 from pallas_kernels.trees import PAD
 
@@ -41,14 +42,13 @@ class Workspace(NamedTuple):
 
     tree: Tree
     hidden: Float[Array, "B Q hidden"]
-    kv: Float[Array, "layers*B Q width"]  # split over devices as the target's cache is
+    kv: Float[Array, "layers*B Q width"]
     taps: tuple[Float[Array, "B Q hidden"], ...]
 
     @classmethod
     def allocate(cls, weights: Weights, size: int, shape: TreeShape) -> "Workspace":
-        def zeros(shape: tuple[int, ...], dtype: Any, spec: Any = None) -> Array:
-            sharding = NamedSharding(weights.mesh, PartitionSpec() if spec is None else spec)
-            return jnp.zeros(shape, dtype, device=sharding)
+        def zeros(shape: tuple[int, ...], dtype: Any, spec: PartitionSpec = REPLICATED) -> Array:
+            return jnp.zeros(shape, dtype, device=NamedSharding(weights.mesh, spec))
 
         def states() -> Array:
             return zeros((size, nodes, target.config.hidden_size), target.runtime.dtype)
@@ -64,8 +64,14 @@ class Workspace(NamedTuple):
                 zeros((size,), jnp.int32),
             ]
         )
-        kv = zeros((layout.layers * size, nodes, layout.width), layout.dtype, layout.spec)
+        kv = zeros((layout.layers * size, nodes, layout.width), layout.dtype, layout.entry_spec)
         return cls(tree, states(), kv, tuple(states() for _ in weights.tap_ids))
+
+    @classmethod
+    def specs(cls, weights: Weights) -> "Workspace":
+        whole: Any = REPLICATED
+        entries: Any = weights.target.cache_layout().entry_spec
+        return cls(tree=whole, hidden=whole, kv=entries, taps=whole)
 
     def update(self, **fields: Any) -> "Workspace":
         """jit drops an argument that is merely replaced, and would not reuse its buffer."""
@@ -108,15 +114,12 @@ class VerifyStep:
         def run(weights: Weights, caches: Caches, inputs: tuple[Rows, Tree]) -> tuple[Caches, Any]:
             rows, tree = inputs
             out = verify(weights, caches, live_rows(rows, self.shape), tree)
-            return Caches((jnp.concatenate(out.kv),), ()), (
-                out.hidden,
-                tuple(out.taps),
-            )
+            return Caches((), ()), Workspace(tree, out.hidden, jnp.concatenate(out.kv), out.taps)
 
         state, workspace = both
         inputs = gather_rows(state, batch), workspace.tree
-        entries, (hidden, taps) = weights.run_sharded(run, state.caches, inputs)
-        return (state, workspace.update(hidden=hidden, kv=entries.target[0], taps=taps)), None
+        _, new = weights.run_sharded(run, state.caches, inputs, out_specs=Workspace.specs(weights))
+        return (state, workspace.update(hidden=new.hidden, kv=new.kv, taps=new.taps)), None
 
 
 class Masks(NamedTuple):
@@ -140,28 +143,27 @@ class CommitStep:
         state, workspace = both
         batch, masks = inputs
         rows = gather_rows(state, batch, self.mode)
-        # The new entries ride with the cache, since devices split both alike.
-        caches = state.caches._replace(target=(*state.caches.target, workspace.kv))
-        replicated = rows, workspace.tree, workspace.hidden, workspace.taps, masks
-        caches, (rows, result) = weights.run_sharded(self._commit, caches, replicated)
+        specs = REPLICATED, Workspace.specs(weights), REPLICATED
+        caches, (rows, result) = weights.run_sharded(
+            self._commit, state.caches, (rows, workspace, masks), in_specs=specs
+        )
         report = report_round(rows, result, with_trees=self.with_trees)
         state = store_rows(state._replace(caches=caches), batch, rows)
         return (state, workspace), jax.tree.map(lambda array: array[None], report)
 
     def _commit(
-        self, weights: Weights, caches: Caches, inputs: tuple[Rows, Tree, Array, Any, Masks]
+        self, weights: Weights, caches: Caches, inputs: tuple[Rows, Workspace, Masks]
     ) -> tuple[Caches, tuple[Rows, RoundResult]]:
-        rows, drafted, hidden, taps, masks = inputs
-        *pages, kv = caches.target
+        rows, (drafted, hidden, kv, taps), masks = inputs
         tree = drafted._replace(
             node_token_ids=jnp.where(masks.reached, drafted.node_token_ids, PAD)
         )
         positions = rows.lengths[:, None] + tree.node_depths + 1
         choice = choose_tokens(weights.target, hidden, positions, rows, tree, masks.barred)
         running = live_rows(rows, self.shape).running & masks.reached[:, 0]
-        per_node = choice, jnp.split(kv, len(pages)), taps
+        per_node = choice, jnp.split(kv, len(caches.target)), taps
         caches, (rows, result, _) = accept_and_commit(
-            self.shape, weights, caches._replace(target=tuple(pages)), rows, running, tree, per_node
+            self.shape, weights, caches, rows, running, tree, per_node
         )
         return caches, (rows, result._replace(tree=drafted))
 

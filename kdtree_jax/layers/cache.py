@@ -17,6 +17,14 @@ Cache = tuple[Pages, ...]
 NO_PAGE = 2**30
 
 
+class Share(NamedTuple):
+    """The keys that one device attends to, if the devices split the cache's pages."""
+
+    page_table: Int32[Array, "B P"]  # its own pages of each context, with no gaps
+    lengths: Int32[Array, "B"]  # tokens in those
+    visibility: Bool[Array, "B Q Q"]
+
+
 class AttentionMetadata(NamedTuple):
     """Where Q new tokens sit, and what they see besides the cached context."""
 
@@ -26,6 +34,7 @@ class AttentionMetadata(NamedTuple):
     visibility: Bool[Array, "B Q Q"]
     # Packed prefill only: how many of each row's tokens a layer caches before it attends.
     write_counts: Int32[Array, "B"] | None = None
+    share: Share | None = None
 
     @property
     def positions(self) -> Int32[Array, "B Q"]:
@@ -52,17 +61,35 @@ class CacheLayout:
     width: int  # over all devices
     dtype: str
     axis: str | None = None  # the logical axis of an entry, if devices split it
+    splits_pages: bool = False  # whether each page is on one device alone
 
     @property
     def spec(self) -> PartitionSpec:
+        return partition_spec(("pages" if self.splits_pages else None, None, self.axis))
+
+    @property
+    def entry_spec(self) -> PartitionSpec:
+        """Of new entries [B, Q, width], which are in no page yet."""
         return partition_spec((None, None, self.axis))
 
-    def bytes_per_token(self, shards: int) -> int:
-        """On one device."""
+    def entry_bytes(self, shards: int) -> int:
+        """Of one token's entries in all layers, on a device that has them."""
         width = self.width // shards if is_split((self.axis,)) else self.width
         return self.layers * width * jnp.dtype(self.dtype).itemsize
 
+    def pages_per_device(self, pages: int, shards: int) -> int:
+        return -(-pages // shards) if self.splits_pages else pages
+
+    def bytes_per_device(self, pages: int, shards: int) -> int:
+        return self.pages_per_device(pages, shards) * PAGE_SIZE * self.entry_bytes(shards)
+
+    def bytes_per_token(self, shards: int) -> int:
+        """On the average device."""
+        return self.bytes_per_device(shards, shards) // (shards * PAGE_SIZE)
+
     def allocate(self, pages: int, mesh: Mesh) -> Cache:
+        if self.splits_pages:
+            pages = self.pages_per_device(pages, mesh.size) * mesh.size
         shape = (pages, PAGE_SIZE, self.width)
         sharding = NamedSharding(mesh, self.spec)
         return tuple(jnp.zeros(shape, self.dtype, device=sharding) for _ in range(self.layers))

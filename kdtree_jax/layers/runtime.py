@@ -21,6 +21,12 @@ class Runtime:
     dtype: str = "float32"
     shards: int = 1
     kernel_backend: Backend = "auto"
+    context_parallel: bool = False
+
+    @property
+    def splits_cache(self) -> bool:
+        """Whether each page of the target's cache is on one device alone."""
+        return self.context_parallel and self.shards > 1
 
     def shard_index(self) -> Int32[Array, ""]:
         return lax.axis_index(MESH_AXIS) if self.shards > 1 else jnp.int32(0)
@@ -30,6 +36,10 @@ class Runtime:
 
     def all_gather(self, local: Shaped[Array, "*shape"]) -> Shaped[Array, "shards *shape"]:
         return lax.all_gather(local, MESH_AXIS) if self.shards > 1 else local[None]
+
+    def all_to_all(self, parts: Shaped[Array, "shards *shape"]) -> Shaped[Array, "shards *shape"]:
+        """Sends part i to shard i, and returns the part that each shard sent here."""
+        return lax.all_to_all(parts, MESH_AXIS, 0, 0) if self.shards > 1 else parts
 
 
 def per_shard[F: Callable[..., Any]](function: F, mesh: Mesh, in_specs: Any, out_specs: Any) -> F:
