@@ -46,6 +46,8 @@ class LLM:
         max_cache_tokens: the page pool's size; by default what fits, up to a full context for
             each slot. `max_model_len`'s default follows it down.
         capture_collectives: on GPUs, put the collectives inside the CUDA graphs.
+        context_parallel: split an MLA target's cache over the devices, where each would keep a
+            copy. Several times as many tokens fit, for two more collectives a layer.
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class LLM:
         enable_prefix_caching: bool = True,
         max_cache_tokens: int | None = None,
         capture_collectives: bool = False,
+        context_parallel: bool = False,
     ) -> None:
         options = ModelOptions(
             model=model,
@@ -80,6 +83,7 @@ class LLM:
             draft_rope_amplitude=draft_rope_amplitude,
             revision=revision,
             draft_revision=draft_revision,
+            context_parallel=context_parallel,
         )
         self._config = EngineConfig.make(
             options,
@@ -258,7 +262,7 @@ def load(
     """Loads a target and its drafter as one pytree, for the pure functions.
 
     The options are `LLM`'s dtype, tensor_parallel_size, kernel_backend, load_format,
-    draft_causal, draft_rope_amplitude, revision and draft_revision.
+    draft_causal, draft_rope_amplitude, revision, draft_revision and context_parallel.
     """
     # Planning for one request refuses weights that cannot fit before any is read.
     config = EngineConfig.make(

@@ -44,6 +44,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         default=False,
         help="put the collectives inside the CUDA graphs (default: off)",
     )
+    add(
+        "--context-parallel",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="split an MLA model's cache over the devices, so that more fits (default: off)",
+    )
     add("--kernel-backend", choices=BACKENDS, default="auto", help="auto: Mosaic where it can run")
     add("--load-format", choices=LOAD_FORMATS, default="auto", help="dummy makes random weights")
     add(

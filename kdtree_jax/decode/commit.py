@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from kdtree_jax.decode.state import Rows, Status
 from kdtree_jax.decode.weights import Caches, Weights
 from kdtree_jax.layers.cache import append
+from kdtree_jax.layers.context_parallel import own_pages
 from kdtree_jax.layers.sampler import Choice
 
 
@@ -54,7 +55,8 @@ def extend_caches(
     counts: Int32[Array, "B"],
 ) -> tuple[Caches, Rows]:
     """Caches the first `counts` of N consecutive tokens that the target has processed."""
-    target = append(caches.target, target_kv, rows.page_table, rows.lengths, counts)
+    page_table = own_pages(rows.page_table, weights.target.runtime)
+    target = append(caches.target, target_kv, page_table, rows.lengths, counts)
     caches = caches._replace(target=target)
     caches = extend_drafter_cache(weights, caches, rows.page_table, rows.lengths, taps, counts)
     return caches, rows._replace(lengths=rows.lengths + counts)

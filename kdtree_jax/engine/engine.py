@@ -34,7 +34,8 @@ class Engine:
         self.inbox = Inbox()
         self.hosts = Hosts()
         self.prefix_caching = prefix_caching
-        options = runner.buckets, runner.pages, runner.inputs, prefix_caching
+        runtime = runner.weights.target.runtime
+        options = runtime, runner.buckets, runner.pages, runner.inputs, prefix_caching
         self.hosts.agree("models or options", lambda: options, self._check_job)
 
         decide = partial(self.hosts.decide, while_waiting=self.inbox.check)

@@ -22,6 +22,8 @@ from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Caches, Weights
 from kdtree_jax.engine.buckets import Batch, Mode
 from kdtree_jax.engine.report import Report, Reports, make_report, pack_scores
+from kdtree_jax.layers import context_parallel
+from kdtree_jax.layers.cache import Pages
 from kdtree_jax.layers.embed_head import Scores
 from kdtree_jax.layers.sampler import Choice
 from pallas_kernels.attention.geometry import PAGE_SIZE
@@ -73,10 +75,8 @@ class CopyStep:
     def __call__(
         self, weights: Weights, state: DeviceState, copy: PageCopy
     ) -> tuple[DeviceState, None]:
-        def copy_page(pages: Array) -> Array:
-            return pages.at[copy.destination].set(pages[copy.source], mode="drop")
-
-        return state._replace(caches=jax.tree.map(copy_page, state.caches)), None
+        caches, _ = weights.run_sharded(_copy_page, state.caches, copy)
+        return state._replace(caches=caches), None
 
 
 class NewRow(NamedTuple):
@@ -192,6 +192,17 @@ def _in_mode(rows: Rows, mode: Mode) -> Rows:
         sampler=rows.sampler if mode >= Mode.SAMPLED else None,
         edits=rows.edits if mode >= Mode.FULL else None,
     )
+
+
+def _copy_page(weights: Weights, caches: Caches, copy: PageCopy) -> tuple[Caches, None]:
+    def on_each_device(pages: Pages) -> Pages:
+        return pages.at[copy.destination].set(pages[copy.source], mode="drop")
+
+    runtime = weights.target.runtime
+    if not runtime.splits_cache:
+        return jax.tree.map(on_each_device, caches), None
+    target = context_parallel.copy_page(caches.target, *copy, runtime)
+    return Caches(target, jax.tree.map(on_each_device, caches.drafter)), None
 
 
 def _choose_next(

@@ -108,17 +108,21 @@ def _attend(
         backend=backend,
     )
     pages = metadata.write_ahead(pages, absorbed.entries)
-    values = latent.latent_attention(
-        absorbed.q,
-        absorbed.new_rows,
-        pages,
-        metadata.page_table,
-        metadata.lengths,
-        metadata.visibility,
-        mla.value_up[...],
-        scale=config.geometry.scale,
-        backend=backend,
-    )
+    value_up = mla.value_up[...]
+    if metadata.share is not None:  # a collective parts attention from the value projection
+        values = mla.absorbed_attention(absorbed.q, absorbed.entries, pages, metadata, value_up)
+    else:
+        values = latent.latent_attention(
+            absorbed.q,
+            absorbed.new_rows,
+            pages,
+            metadata.page_table,
+            metadata.lengths,
+            metadata.visibility,
+            value_up,
+            scale=config.geometry.scale,
+            backend=backend,
+        )
     partial = project(_rows(values), mla.o_proj.weight[...], backend=backend)
     return Stream(compressed.stream, layer.runtime.all_reduce(partial)), absorbed.entries, pages
 

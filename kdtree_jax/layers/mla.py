@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int32
 
 from kdtree_jax.fields import Fields
+from kdtree_jax.layers import context_parallel
 from kdtree_jax.layers.cache import AttentionMetadata, Pages
 from kdtree_jax.layers.linear import Linear, RMSNorm, einsum
 from kdtree_jax.layers.parameter import sharding_of
@@ -58,7 +59,8 @@ class MLAConfig:
 
 
 class MLA(nnx.Module):
-    """Devices split the heads. The latent is common to all heads, so each keeps all of it."""
+    """Devices split the heads. The latent is common to all heads, so each caches all of it,
+    unless `context_parallel` splits the pages."""
 
     def __init__(self, hidden: int, config: MLAConfig, runtime: Runtime) -> None:
         self.config = config
@@ -88,24 +90,11 @@ class MLA(nnx.Module):
         pages = metadata.write_ahead(pages, kv)
         key_up, value_up = self.up_projections()
         prompt = self._prompt_to_expand(metadata, len(key_up))
-        lengths = (
-            metadata.lengths
-            if prompt is None
-            else jnp.where(prompt.starts < 0, metadata.lengths, 0)
-        )
+        if prompt is not None:
+            metadata = metadata._replace(lengths=jnp.where(prompt.starts < 0, metadata.lengths, 0))
         absorbed = einsum("bqhd,hcd->hbqc", q[..., : config.plain_dim], key_up)
-        mixed = verify_attention(
-            jnp.concatenate([jnp.moveaxis(absorbed, 0, 2), q_rotary], -1),
-            kv,
-            pages,
-            metadata.page_table,
-            lengths,
-            metadata.visibility,
-            scale=config.geometry.scale,
-            value_dim=config.kv_rank,
-            backend=self.runtime.kernel_backend,
-        )
-        values = einsum("bqhc,hdc->bqhd", mixed, value_up)
+        absorbed = jnp.concatenate([jnp.moveaxis(absorbed, 0, 2), q_rotary], -1)
+        values = self.absorbed_attention(absorbed, kv, pages, metadata, value_up)
         if prompt is not None:  # its tiles saw no context above
             q = jnp.concatenate([q[..., : config.plain_dim], q_rotary], -1)
             ours = expanded.expanded_attention(
@@ -114,11 +103,38 @@ class MLA(nnx.Module):
             values = jnp.where(prompt.starts[:, None, None, None] < 0, values, ours)
         return self.o_proj(values.reshape(*x.shape[:2], -1)), kv, pages
 
+    def absorbed_attention(
+        self,
+        q: Float[Array, "B Q heads width"],
+        kv: Float[Array, "B Q width"],
+        pages: Pages,
+        metadata: AttentionMetadata,
+        value_up: Float[Array, "heads value kv_rank"],
+    ) -> Float[Array, "B Q heads value"]:
+        geometry = self.config.geometry
+        if metadata.share is not None:
+            mixed = context_parallel.attend(q, kv, pages, metadata.share, geometry, self.runtime)
+        else:
+            mixed = verify_attention(
+                q,
+                kv,
+                pages,
+                metadata.page_table,
+                metadata.lengths,
+                metadata.visibility,
+                scale=geometry.scale,
+                value_dim=geometry.value_dim,
+                backend=self.runtime.kernel_backend,
+            )
+        return einsum("bqhc,hdc->bqhd", mixed, value_up)
+
     def _prompt_to_expand(self, metadata: AttentionMetadata, heads: int) -> expanded.Prompt | None:
         """In a large pass of packed prefill, one prompt may attend to expanded keys and values."""
         config = self.config
         tiles = len(metadata.lengths)
         if metadata.write_counts is None or tiles < expanded.LEAST_TILES:
+            return None
+        if metadata.share is not None:  # a device would expand its keys for all devices' heads
             return None
         sizes = config.kv_rank, config.plain_dim, config.rotary_dim, config.value_dim
         unsupported = expanded.why_unsupported(self.runtime.dtype, tiles, sizes)

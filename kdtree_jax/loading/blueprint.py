@@ -14,7 +14,7 @@ from kdtree_jax.drafters.dflash_config import DFlashConfig
 from kdtree_jax.drafters.dflash_variants import warn_of_unread_files
 from kdtree_jax.drafters.ngram import NGRAM, NgramConfig
 from kdtree_jax.drafters.protocol import Drafter, DrafterConfig
-from kdtree_jax.errors import UserError, require_choice, require_positive
+from kdtree_jax.errors import UserError, require_bool, require_choice, require_positive
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers.prepare import prepare_weights
 from kdtree_jax.layers.runtime import Runtime
@@ -48,12 +48,14 @@ class ModelOptions:
     draft_rope_amplitude: float | None = None
     revision: str | None = None
     draft_revision: str | None = None
+    context_parallel: bool = False
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, DTYPES)
         require_choice("kernel_backend", self.kernel_backend, BACKENDS)
         require_choice("load_format", self.load_format, LOAD_FORMATS)
         require_choice("draft_causal", self.draft_causal, (None, True, False))
+        require_bool("context_parallel", self.context_parallel)
         if self.draft_rope_amplitude is not None:
             require_positive("draft_rope_amplitude", self.draft_rope_amplitude)
 
@@ -74,6 +76,11 @@ class Blueprint:
     def read(cls, options: ModelOptions, *, with_drafter: bool = True) -> "Blueprint":
         source = locate(options.model, revision=options.revision)
         config = read_target_config(source.config())
+        if options.context_parallel and not config.has_latent_cache:
+            raise UserError(
+                f"context_parallel needs a model with MLA, and {source.name} has none; "
+                "the devices already split its cache by key-value heads"
+            )
         draft_source, draft_config = (
             _read_drafter(options, config) if with_drafter else (None, None)
         )
@@ -89,7 +96,7 @@ class Blueprint:
             dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
         split_sizes = _split_sizes(config, draft_config)
         shards = choose_shards(options.tensor_parallel_size, jax.device_count(), split_sizes)
-        runtime = Runtime(dtype, shards, options.kernel_backend)
+        runtime = Runtime(dtype, shards, options.kernel_backend, bool(options.context_parallel))
         return cls(
             target=config.build(runtime),
             drafter=None if draft_config is None else build_drafter(draft_config, runtime),

@@ -1,11 +1,12 @@
 """Decides the cache's size, or refuses the model, from the declared weights alone."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kdtree_jax.decode.weights import cache_layouts
 from kdtree_jax.drafters import build_drafter
 from kdtree_jax.errors import UserError
-from kdtree_jax.layers.cache import pages_for
+from kdtree_jax.layers.cache import CacheLayout, pages_for
 from kdtree_jax.layers.parameter import bytes_per_device
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.loading.device_memory import COMMAND_FRACTION, DeviceMemory, fraction_variable
@@ -28,32 +29,47 @@ class Footprint:
     target: int
     drafter: int
     workspace: int  # an estimate of XLA's temporary buffers
-    per_token: int
+    layouts: tuple[CacheLayout, CacheLayout]
 
     @classmethod
-    def of(cls, blueprint: Blueprint, shards: int, tokens_a_pass: int) -> "Footprint":
+    def of(cls, blueprint: Blueprint, tokens_a_pass: int, **changes: Any) -> "Footprint":
+        """`changes` are to the blueprint's `Runtime`."""
         config = blueprint.target.config
+        runtime = replace(blueprint.target.runtime, **changes)
+        shards = runtime.shards
+        target = config.build(runtime)
         drafter = blueprint.drafter
-        runtime = replace(blueprint.target.runtime, shards=shards)
-        models = (
-            config.build(runtime),
-            None if drafter is None else build_drafter(drafter.config, runtime),
-        )
-        target_bytes, drafter_bytes = (bytes_per_device(model, shards) for model in models)
-        per_token = sum(layout.bytes_per_token(shards) for layout in cache_layouts(*models))
+        if drafter is not None:
+            drafter = build_drafter(drafter.config, runtime)
+        target_bytes = bytes_per_device(target, shards)
+        layouts = cache_layouts(target, drafter)
+        entries = sum(layout.entry_bytes(shards) for layout in layouts)
         activations = 4 * (
             _LOGIT_COPIES * config.vocab_size // shards + _VECTORS_PER_TOKEN * config.hidden_size
         )
         # The share of the weights stands for unpacked experts and the allocator's holes.
-        workspace = tokens_a_pass * (activations + 2 * per_token) + target_bytes // 100
-        return cls(shards, target_bytes, drafter_bytes, workspace, per_token)
+        workspace = tokens_a_pass * (activations + 2 * entries) + target_bytes // 100
+        workspace += target.attention_workspace(tokens_a_pass)
+        return cls(shards, target_bytes, bytes_per_device(drafter, shards), workspace, layouts)
+
+    @property
+    def per_token(self) -> int:
+        return sum(layout.bytes_per_token(self.shards) for layout in self.layouts)
+
+    @property
+    def splits_pages(self) -> bool:
+        return self.layouts[0].splits_pages
 
     @property
     def without_cache(self) -> int:
         return self.target + self.drafter + self.workspace
 
+    def cache_bytes(self, pages: int) -> int:
+        return sum(layout.bytes_per_device(pages, self.shards) for layout in self.layouts)
+
     def pages_within(self, limit: float) -> int:
-        return max(0, int(limit - self.without_cache) // (self.per_token * PAGE_SIZE))
+        step = self.shards if self.splits_pages else 1  # a page for each device
+        return max(0, int(limit - self.without_cache) // self.cache_bytes(step)) * step
 
 
 @dataclass(frozen=True)
@@ -62,6 +78,7 @@ class MemoryPlan:
     footprint: Footprint
     max_model_len: int
     pages: int
+    other_way: Footprint | None  # with `context_parallel` switched, where that changes anything
 
     @classmethod
     def make(
@@ -75,8 +92,8 @@ class MemoryPlan:
         max_cache_tokens: int | None = None,
     ) -> "MemoryPlan":
         """`tokens_a_pass` is the most that the target runs at once."""
-        shards = blueprint.target.runtime.shards
-        footprint = Footprint.of(blueprint, shards, tokens_a_pass)
+        footprint = Footprint.of(blueprint, tokens_a_pass)
+        other_way = _other_way(blueprint, tokens_a_pass)
         pages = footprint.pages_within(memory.limit)
         needed = pages_for(max_cache_tokens or max_model_len or 1)
         if pages < needed:
@@ -84,17 +101,18 @@ class MemoryPlan:
             raise UserError(_refusal(blueprint, memory, footprint, needed, tokens_a_pass, option))
         longest = blueprint.target.config.max_positions
         if max_cache_tokens is not None:
-            return cls(memory, footprint, max_model_len or min(longest, max_cache_tokens), needed)
+            max_model_len = max_model_len or min(longest, max_cache_tokens)
+            return cls(memory, footprint, max_model_len, needed, other_way)
         if memory.fraction is None:
-            modest = _CPU_CACHE_BYTES // (shards * footprint.per_token * PAGE_SIZE)
+            modest = _CPU_CACHE_BYTES // (footprint.shards * footprint.per_token * PAGE_SIZE)
             pages = min(pages, max(needed, modest))
         max_model_len = max_model_len or min(longest, pages * PAGE_SIZE)
         pages = min(pages, max_num_seqs * pages_for(max_model_len))
-        return cls(memory, footprint, max_model_len, pages)
+        return cls(memory, footprint, max_model_len, pages, other_way)
 
     @property
     def cache_bytes(self) -> int:
-        return self.pages * PAGE_SIZE * self.footprint.per_token
+        return self.footprint.cache_bytes(self.pages)
 
     @property
     def total_bytes(self) -> int:
@@ -114,13 +132,23 @@ class MemoryPlan:
             ("limit", self.memory.limit, share),
         ]
         fit = footprint.pages_within(self.memory.limit) * PAGE_SIZE
-        return "\n".join(
-            [
-                f"Memory on each of {footprint.shards} device(s):",
-                *(f"  {name:<16}{_size(size):>10}  {note}".rstrip() for name, size, note in lines),
-                f"{fit:,} tokens fit. max_model_len is {self.max_model_len:,}.",
-            ]
-        )
+        text = [
+            f"Memory on each of {footprint.shards} device(s):",
+            *(f"  {name:<16}{_size(size):>10}  {note}".rstrip() for name, size, note in lines),
+            f"{fit:,} tokens fit. max_model_len is {self.max_model_len:,}.",
+        ]
+        if self.other_way is not None:
+            way = "Without" if footprint.splits_pages else "With"
+            other_fit = self.other_way.pages_within(self.memory.limit) * PAGE_SIZE
+            text.append(f"{way} --context-parallel, {other_fit:,} would fit.")
+        return "\n".join(text)
+
+
+def _other_way(blueprint: Blueprint, tokens_a_pass: int) -> Footprint | None:
+    runtime = blueprint.target.runtime
+    if runtime.shards == 1 or not blueprint.target.config.has_latent_cache:
+        return None
+    return Footprint.of(blueprint, tokens_a_pass, context_parallel=not runtime.context_parallel)
 
 
 def _refusal(
@@ -132,18 +160,25 @@ def _refusal(
     option: str,
 ) -> str:
     """`option` is the one that asked for so many pages."""
-    cache = pages * PAGE_SIZE * footprint.per_token
+    cache = footprint.cache_bytes(pages)
     fixes = []
     if fit := footprint.pages_within(memory.limit):
         fixes.append(f"{option} {fit * PAGE_SIZE}")
+    split = None if footprint.splits_pages else _other_way(blueprint, tokens_a_pass)
+    splitting_fits = split is not None and split.pages_within(memory.limit) >= pages
+    if splitting_fits:
+        fixes.append("context_parallel")
     if memory.fraction is not None:
         raised = memory.limit / memory.fraction * COMMAND_FRACTION
         if footprint.pages_within(raised) >= pages:
             fixes.append(f"{fraction_variable()}={COMMAND_FRACTION}, set before JAX starts")
+        elif split is not None and not splitting_fits and split.pages_within(raised) >= pages:
+            fixes.append(f"context_parallel and {fraction_variable()}={COMMAND_FRACTION}")
         for shards in allowed_shards(blueprint.split_sizes()):
             if shards <= footprint.shards:
                 continue
-            if Footprint.of(blueprint, shards, tokens_a_pass).pages_within(memory.limit) >= pages:
+            wider = Footprint.of(blueprint, tokens_a_pass, shards=shards)
+            if wider.pages_within(memory.limit) >= pages:
                 fixes.append(f"tensor_parallel_size {shards}")
                 break
     fixes.append(f"devices with {_size(footprint.without_cache + cache)} to spare")

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from kdtree_jax.fields import Fields
-from kdtree_jax.layers import fused, int4
+from kdtree_jax.layers import context_parallel, fused, int4
 from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout, Pages
 from kdtree_jax.layers.embed_head import Embedding, Head
 from kdtree_jax.layers.feed_forward import FeedForward
@@ -70,6 +70,10 @@ class KimiConfig:
     @property
     def expert_share(self) -> float:
         return self.moe.experts_per_token / self.moe.experts
+
+    @property
+    def has_latent_cache(self) -> bool:
+        return True
 
     def split_sizes(self) -> dict[str, int]:
         group = int4.GROUP if self.moe.packed else 1
@@ -137,6 +141,7 @@ class Kimi(nnx.Module):
     ) -> TargetPass:
         stream = fused.Stream(self.embed(token_ids))
         live = token_ids >= 0
+        metadata = context_parallel.on_this_device(metadata, self.runtime)
         outputs = []
         kv = []
         written = []
@@ -160,7 +165,16 @@ class Kimi(nnx.Module):
 
     def cache_layout(self) -> CacheLayout:
         width = self.config.attention.geometry.span
-        return CacheLayout(self.config.num_layers, width, self.runtime.dtype)
+        runtime = self.runtime
+        return CacheLayout(
+            self.config.num_layers, width, runtime.dtype, splits_pages=runtime.splits_cache
+        )
+
+    def attention_workspace(self, tokens: int) -> int:
+        attention = self.config.attention
+        return context_parallel.exchange_bytes(
+            tokens * attention.heads, attention.geometry, self.runtime
+        )
 
     def kernel_backends(self) -> dict[str, str]:
         op = "verify_attention"

@@ -60,6 +60,10 @@ class LlamaConfig:
     def expert_share(self) -> float:
         return 0.0
 
+    @property
+    def has_latent_cache(self) -> bool:
+        return False
+
     def split_sizes(self) -> dict[str, int]:
         return {
             "num_attention_heads": self.attention.heads,
@@ -186,6 +190,9 @@ class Llama(nnx.Module):
 
     def cache_layout(self) -> CacheLayout:
         return self.config.attention.cache_layout(self.config.num_layers, self.runtime)
+
+    def attention_workspace(self, tokens: int) -> int:
+        return 0
 
     def kernel_backends(self) -> dict[str, str]:
         # Named for its stage, since a drafter's grouped_attention may take another back end.

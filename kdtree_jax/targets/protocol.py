@@ -36,6 +36,10 @@ class TargetConfig(Protocol):
     def expert_share(self) -> float:
         """Of a layer's routed experts, the share that one token picks. 0 if there are none."""
 
+    @property
+    def has_latent_cache(self) -> bool:
+        """Whether its attention is MLA, whose cache the devices cannot split by heads."""
+
     def split_sizes(self) -> dict[str, int]:
         """The sizes that the device count must divide, by name."""
 
@@ -66,6 +70,9 @@ class Target(Protocol):
     def logits(self, hidden: Float[Array, "... hidden"]) -> Float32[Array, "... vocab_shard"]: ...
 
     def cache_layout(self) -> CacheLayout: ...
+
+    def attention_workspace(self, tokens: int) -> int:
+        """Bytes on a device that attention needs in such a pass, beyond a layer's activations."""
 
     def kernel_backends(self) -> dict[str, str]:
         """The back end of each op that the model calls."""

@@ -46,7 +46,7 @@ def _swap(weights, kind, **arrays):
 def scripted(weights, scripts, ranks=(0,) * DEPTH, log_probs=CONFIDENT):
     """`scripts` are whole sequences, prompt included, told apart by their first token."""
     assert len({script[0] for script in scripts}) == len(scripts)
-    scripts = toy.padded(scripts, toy.CONTEXT, fill=0)[0]
+    scripts = toy.padded(scripts, max(toy.CONTEXT, *map(len, scripts)), fill=0)[0]
     return _swap(
         weights, Scripted, scripts=scripts, ranks=np.int32(ranks), log_probs=np.float32(log_probs)
     )
