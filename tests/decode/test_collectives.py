@@ -26,15 +26,18 @@ def collectives(text):
     """Each kind's result sizes in elements, with combined collectives counted apart."""
     found = {}
     for result, kind in COLLECTIVE.findall(text):
-        for shape in re.findall(r"\w\[([\d,]*)\]", result):
-            found.setdefault(kind, []).append(math.prod(map(int, filter(None, shape.split(",")))))
+        shapes = re.findall(r"\w\[([\d,]*)\]", result)
+        sizes = [math.prod(map(int, filter(None, shape.split(",")))) for shape in shapes]
+        # One all-to-all has a result for each device.
+        found.setdefault(kind, []).extend([sum(sizes)] if kind == "all-to-all" else sizes)
     return {kind: sorted(sizes) for kind, sizes in found.items()}
 
 
+@pytest.mark.parametrize("options", [{}, {"context_parallel": True}])
 def test_a_round_reuses_its_cache_and_moves_only_activations_and_candidates(
-    load_on, toy_target, toy_drafter
+    options, load_on, toy_target, toy_drafter
 ):
-    weights = load_on(SHARDS, toy_target, toy_drafter)
+    weights = load_on(SHARDS, toy_target, toy_drafter, **options)
     state = prefill(weights, *toy.padded([[1], [2]]), probes.UNSTOPPED, max_model_len=64)
     step = jax.jit(partial(decode_round, budget=NODES - 1), donate_argnums=1)
     compiled = step.lower(weights, state).compile()
@@ -47,10 +50,17 @@ def test_a_round_reuses_its_cache_and_moves_only_activations_and_candidates(
     target = [tree] * (1 + 2 * toy.TARGET["num_hidden_layers"])  # the embedding, two a layer
     drafter = [block] * (2 + 2 * toy.DRAFTER["num_hidden_layers"])  # and its context projection
     candidates = [BATCH * NODES, BATCH * DEPTH * (TOPK + 1)]
-    assert collectives(text) == {
+    expected = {
         "all-reduce": sorted(target + drafter),
         "all-gather": [SHARDS * 2 * count for count in candidates],  # a value and an id each
     }
+    if options:
+        layers, rank = toy.TARGET["num_hidden_layers"], toy.TARGET["kv_lora_rank"]
+        queries = BATCH * NODES * toy.TARGET["num_attention_heads"]
+        gathered = [queries * (rank + toy.TARGET["qk_rope_head_dim"])] * layers
+        expected["all-gather"] = sorted(expected["all-gather"] + gathered)
+        expected["all-to-all"] = [queries * (rank + 1)] * layers  # outputs and their log-sums
+    assert collectives(text) == expected
 
 
 def test_heads_expert_width_and_vocabulary_are_split(load_on, toy_target, toy_drafter):
@@ -87,11 +97,13 @@ def test_sixteen_devices_give_the_reference_tokens(tmp_path):
     assert len(output) == 8 and output == logits[2:-1].argmax(-1).tolist()
 
 
-def test_full_size_kimi_lowers_for_eight_gpus(pretend_hopper):
+@pytest.mark.parametrize("context_parallel", [False, True])
+def test_full_size_kimi_lowers_for_eight_gpus(context_parallel, pretend_hopper):
     if jax.device_count() < SHARDS:
         pytest.skip(f"needs {SHARDS} devices")
     names = {"model": "preset:kimi-k2.6", "draft_model": "preset:kimi-k2.6-dflash"}
-    blueprint = Blueprint.read(ModelOptions(**names, dtype="bfloat16", tensor_parallel_size=SHARDS))
+    split = {"tensor_parallel_size": SHARDS, "context_parallel": context_parallel}
+    blueprint = Blueprint.read(ModelOptions(**names, **split, dtype="bfloat16"))
     empty = Weights(blueprint.target, blueprint.drafter, make_mesh(SHARDS), stop_token_ids=())
     arguments = empty, *toy.padded([[1] * 200]), probes.UNSTOPPED
     traced = generate_tokens.trace(*arguments, max_tokens=8, budget=NODES - 1)

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support import commands, two_hosts
+from tests.support import commands, toy, two_hosts
 
 ON_CPU = {"env": {"JAX_PLATFORMS": "cpu"}}
 
@@ -65,6 +65,21 @@ def assert_both_end(processes, status, message):
 def test_different_prompts_are_an_error_on_both(toy_target):
     processes = generate_on_both(toy_target, ["-p", "a"], ["-p", "b"])
     assert_both_end(processes, 2, "differ in their prompts or settings")
+
+
+def test_a_cache_that_is_split_over_both_gives_the_reference_tokens(toy_target):
+    prompt = toy.prompt(125)
+    flags = "--context-parallel", "--prompt-ids", ",".join(map(str, prompt)), "--max-tokens", 8
+    results = finish_both(generate_on_both(toy_target, *[(*flags, "--json")] * 2))
+    assert [result.returncode for result in results] == [0, 0], [r.stderr for r in results]
+    output = json.loads(results[0].stdout)["token_ids"]
+    assert len(output) == 8
+    toy.assert_greedy(prompt, output)
+
+
+def test_splitting_the_cache_on_one_alone_is_an_error_on_both(toy_target):
+    processes = generate_on_both(toy_target, ["-p", "a", "--context-parallel"], ["-p", "a"])
+    assert_both_end(processes, 2, "differ in their models or options")
 
 
 def test_one_hosts_mistake_ends_both_with_its_message(toy_target):

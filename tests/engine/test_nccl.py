@@ -16,6 +16,7 @@ OVER_LOOPBACK = {
     "NCCL_SOCKET_IFNAME": "lo",
     **dict.fromkeys(["NCCL_IB_DISABLE", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"], "1"),
 }
+EITHER_CACHE = pytest.mark.parametrize("cache", ["--no-context-parallel", "--context-parallel"])
 
 
 def start_ranks(ranks, entries, folder, *flags):
@@ -46,26 +47,28 @@ def results_of(processes):
     return list(map(json.loads, results[0].stdout.splitlines()))
 
 
-def test_eight_ranks_give_the_reference_tokens_in_float32(toy_target, toy_drafter, tmp_path):
+@EITHER_CACHE
+def test_eight_ranks_give_the_reference_tokens_in_float32(cache, toy_target, toy_drafter, tmp_path):
     prompts = [toy.prompt(70), toy.prompt(100)]  # the second hits the first's page
     settings = [{}, {"temperature": 1.0, "top_p": 0.9, "seed": 3}]
     entries = [
         {"prompt_ids": p, "max_tokens": 6, **s} for p, s in zip(prompts, settings, strict=True)
     ]
     model = "--model", toy_target, "--draft-model", toy_drafter, "--dtype", "float32"
-    results = results_of(start_ranks(8, entries, tmp_path, *model))
+    results = results_of(start_ranks(8, entries, tmp_path, *model, cache))
     assert results[1]["stats"]["cached_tokens"] == 64
     for prompt, each, result in zip(prompts, settings, results, strict=True):
         assert len(result["token_ids"]) == 6
         draws.assert_sampled(prompt, result["token_ids"], SamplingParams(**each))
 
 
-def test_two_ranks_in_bfloat16_stay_within_rounding_captured_or_not(load_on, tmp_path):
+@EITHER_CACHE
+def test_two_ranks_in_bfloat16_stay_within_rounding_captured_or_not(cache, load_on, tmp_path):
     encode = load_tokenizer("demo").encode
     prompts = [encode(text)[-60:] for text in held_out_prompts(["stdlib"], 4)]
     entries = [{"prompt_ids": prompt, "max_tokens": 50, "logprobs": True} for prompt in prompts]
     jobs = [
-        start_ranks(2, entries, tmp_path / flag, flag)
+        start_ranks(2, entries, tmp_path / flag, flag, cache)
         for flag in ("--capture-collectives", "--no-capture-collectives")
     ]
     captured, uncaptured = map(results_of, jobs)

@@ -22,15 +22,17 @@ def clean_environment(monkeypatch):
         monkeypatch.setenv(name, "")
 
 
-def kimi_plan(card, shards=8, **sizes):
-    options = ModelOptions(**KIMI, tensor_parallel_size=shards)
+def kimi_plan(card, shards=8, context_parallel=False, **sizes):
+    options = ModelOptions(**KIMI, tensor_parallel_size=shards, context_parallel=context_parallel)
     return EngineConfig.make(options, memory=DeviceMemory.named(card), **sizes).plan
 
 
-@pytest.mark.parametrize("shards", [1, 8])
-def test_the_plan_counts_the_bytes_that_a_device_holds(shards, load_on, toy_target, toy_drafter):
-    weights = load_on(shards, toy_target, toy_drafter)
-    options = {"model": toy_target, "draft_model": toy_drafter, "dtype": "float32"}
+@pytest.mark.parametrize(("shards", "split"), [(1, {}), (8, {}), (8, {"context_parallel": True})])
+def test_the_plan_counts_the_bytes_that_a_device_holds(
+    shards, split, load_on, toy_target, toy_drafter
+):
+    weights = load_on(shards, toy_target, toy_drafter, **split)
+    options = {"model": toy_target, "draft_model": toy_drafter, "dtype": "float32", **split}
     plan = EngineConfig.make(
         ModelOptions(**options, tensor_parallel_size=shards), max_num_seqs=2
     ).plan
@@ -60,8 +62,20 @@ def test_an_rtx_pro_6000_needs_the_raised_pool():
     device_memory.raise_memory_fraction()
     fit = kimi_plan("RTX PRO 6000").max_model_len
     assert 150_000 < fit < 262_144
-    with pytest.raises(UserError, match=f"would fit with max_model_len {fit}"):
+    with pytest.raises(UserError, match=f"fit with max_model_len {fit}, or context_parallel, or"):
         kimi_plan("RTX PRO 6000", max_model_len=262_144)
+
+
+@pytest.mark.parametrize(("card", "tokens"), [("RTX PRO 6000", 1_100_000), ("H200", 4_500_000)])
+def test_a_split_cache_holds_several_full_contexts(card, tokens):
+    device_memory.raise_memory_fraction()
+    whole, split = kimi_plan(card), kimi_plan(card, context_parallel=True)
+    assert split.footprint.per_token == (70_272 + 24_576) // 8
+    assert split.max_model_len == 262_144
+    assert split.pages * 64 >= tokens
+    assert split.total_bytes <= split.memory.limit
+    assert f"With --context-parallel, {split.pages * 64:,} would fit" in whole.describe()
+    assert f"Without --context-parallel, {whole.pages * 64:,} would fit" in split.describe()
 
 
 def test_a_refusal_names_a_device_count_that_fits():
