@@ -5,6 +5,8 @@ are. MLA's cached keys carry their positions, so a device may attend to its page
 whole, shorter context.
 """
 
+from functools import reduce
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
@@ -12,7 +14,7 @@ from jaxtyping import Array, Float, Int32
 from kdtree_jax.layers.cache import NO_PAGE, AttentionMetadata, Cache, Pages, Share
 from kdtree_jax.layers.runtime import Runtime
 from pallas_kernels.attention.geometry import PAGE_SIZE, Geometry
-from pallas_kernels.attention.mergeable import Partial, merge_partials, partial_attention
+from pallas_kernels.attention.mergeable import Partial, merge_and_project, partial_attention
 
 _GOLDEN_RATIO = 0x9E3779B9  # its fraction, times 2**32
 _COPIES = 4  # the queries and the partial results, each before and after its collective
@@ -63,9 +65,10 @@ def attend(
     kv: Float[Array, "B Q width"],
     pages: Pages,
     share: Share,
+    value_up: Float[Array, "heads value kv_rank"],
     geometry: Geometry,
     runtime: Runtime,
-) -> Float[Array, "B Q heads kv_rank"]:
+) -> Float[Array, "B Q heads value"]:
     """Absorbed attention of this device's heads to every device's share, in two collectives."""
     all_heads = jnp.moveaxis(runtime.all_gather(q), 0, 2)
     partial = partial_attention(
@@ -79,7 +82,8 @@ def attend(
     )
     words = _to_words(partial).reshape(*all_heads.shape[:-1], -1)
     received = runtime.all_to_all(jnp.moveaxis(words, 2, 0))
-    return merge_partials(_from_words(received, geometry.value_dim, q.dtype))
+    parts = _from_words(received, geometry.value_dim, q.dtype)
+    return merge_and_project(parts, value_up, backend=runtime.kernel_backend)
 
 
 def exchange_bytes(queries: int, geometry: Geometry, runtime: Runtime) -> int:
@@ -102,10 +106,16 @@ def copy_page(
 
 def _to_words(partial: Partial) -> Array:
     """One array, so that one collective moves it. As integers, the bits arrive unchanged."""
-    word = jnp.dtype(f"uint{8 * partial.outputs.dtype.itemsize}")
-    return jnp.concatenate([partial.outputs.view(word), partial.log_sums[..., None].view(word)], -1)
+    width = 8 * partial.outputs.dtype.itemsize
+    word = jnp.dtype(f"uint{width}")
+    # Shifts, since a bitcast that changes the width would be a launch of its own.
+    bits = partial.log_sums.view(jnp.uint32)[..., None]
+    log_sums = [(bits >> shift).astype(word) for shift in range(0, 32, width)]
+    return jnp.concatenate([partial.outputs.view(word), *log_sums], -1)
 
 
 def _from_words(words: Array, value_dim: int, dtype: jnp.dtype) -> Partial:
-    outputs, log_sums = jnp.split(words, [value_dim], -1)
-    return Partial(outputs.view(dtype), log_sums.view(jnp.float32)[..., 0])
+    shifts = enumerate(range(0, 32, 8 * dtype.itemsize), value_dim)
+    pieces = [words[..., column].astype(jnp.uint32) << shift for column, shift in shifts]
+    bits = reduce(jnp.bitwise_or, pieces)
+    return Partial(words[..., :value_dim].view(dtype), bits.view(jnp.float32))

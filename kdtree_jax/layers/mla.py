@@ -112,20 +112,19 @@ class MLA(nnx.Module):
         value_up: Float[Array, "heads value kv_rank"],
     ) -> Float[Array, "B Q heads value"]:
         geometry = self.config.geometry
-        if metadata.share is not None:
-            mixed = context_parallel.attend(q, kv, pages, metadata.share, geometry, self.runtime)
-        else:
-            mixed = verify_attention(
-                q,
-                kv,
-                pages,
-                metadata.page_table,
-                metadata.lengths,
-                metadata.visibility,
-                scale=geometry.scale,
-                value_dim=geometry.value_dim,
-                backend=self.runtime.kernel_backend,
-            )
+        if (share := metadata.share) is not None:
+            return context_parallel.attend(q, kv, pages, share, value_up, geometry, self.runtime)
+        mixed = verify_attention(
+            q,
+            kv,
+            pages,
+            metadata.page_table,
+            metadata.lengths,
+            metadata.visibility,
+            scale=geometry.scale,
+            value_dim=geometry.value_dim,
+            backend=self.runtime.kernel_backend,
+        )
         return einsum("bqhc,hdc->bqhd", mixed, value_up)
 
     def _prompt_to_expand(self, metadata: AttentionMetadata, heads: int) -> expanded.Prompt | None:

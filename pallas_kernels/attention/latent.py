@@ -6,23 +6,20 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.attention import check_context, mosaic, xla
+from pallas_kernels.attention import unabsorb as unabsorbing
 from pallas_kernels.attention.geometry import BAND, Geometry
-from pallas_kernels.attention.unabsorb import RANKS, unabsorb
+from pallas_kernels.attention.unabsorb import unabsorb
 from pallas_kernels.backends import Backend, choose_backend, current_card
 from pallas_kernels.checks import FLOATS, Arguments
 from pallas_kernels.exact import einsum
-from pallas_kernels.thin import tiles as thin_tiles
 from pallas_kernels.varying import varying_like
 
 
 def why_unsupported(
     dtype: DTypeLike, tokens: int, geometry: Geometry, value_dim: int
 ) -> str | None:
-    rank = geometry.value_dim
-    if rank not in RANKS:
-        return f"the latent must be one of {RANKS} wide, not {rank}"
-    thin = thin_tiles.why_unsupported(dtype, tokens, [value_dim], [rank])
-    return thin or mosaic.why_unsupported(dtype, geometry)
+    projection = unabsorbing.why_unsupported(dtype, tokens, geometry.value_dim, value_dim)
+    return projection or mosaic.why_unsupported(dtype, geometry)
 
 
 def latent_attention(

@@ -12,16 +12,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels import lanes
 from pallas_kernels.attention.merge import Splits, merge_piece
 from pallas_kernels.attention.products import ROWS
+from pallas_kernels.thin import tiles as thin_tiles
 from pallas_kernels.thin.product import Product, add_products, write_pair
 from pallas_kernels.thin.tiles import SLOTS, STEP, Tiles
 
 RANKS = STEP, 2 * STEP, 4 * STEP  # a block for each step
 _GROUPS = 4  # of tokens; more would read the weights too often
+
+
+def why_unsupported(dtype: DTypeLike, tokens: int, rank: int, value_dim: int) -> str | None:
+    if rank not in RANKS:
+        return f"the latent must be one of {RANKS} wide, not {rank}"
+    return thin_tiles.why_unsupported(dtype, tokens, [value_dim], [rank])
 
 
 @partial(jax.jit, static_argnames=("batch", "nodes"))

@@ -6,7 +6,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import backends
-from pallas_kernels.attention import latent, merge
+from pallas_kernels.attention import latent, merge, mergeable
 from tests.support import lanes
 
 
@@ -47,7 +47,8 @@ def backend(request, monkeypatch):
     monkeypatch.setattr(plgpu, "wgmma", _wgmma)
     # Attention's first kernel is interpreted, and the one after it has inline PTX.
     monkeypatch.setattr(merge, "merge", lanes.emulated()(merge.merge))
-    monkeypatch.setattr(latent, "unabsorb", lanes.emulated()(latent.unabsorb))
+    for module in latent, mergeable:
+        monkeypatch.setattr(module, "unabsorb", lanes.emulated()(module.unabsorb))
     with plgpu.force_gpu_interpret_mode():
         yield request.param
 

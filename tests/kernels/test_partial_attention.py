@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention.mergeable import merge_partials, partial_attention
+from pallas_kernels.attention.mergeable import Partial, merge_and_project, partial_attention
 from ref import fixtures
 from ref.attention import verify_log_sums
 from tests.support import bundles
@@ -49,10 +49,36 @@ def test_one_devices_share_at_kimis_size(lengths, budget, wgmma, without_wgmma):
 
 
 def test_the_context_the_tree_and_nothing_merge_into_the_whole(backend):
-    bundle = bundles.read("verify_split")
+    rng = np.random.RandomState(0)
+    bundle = fixtures.verify_bundle(rng, [330], 2, 4, 128)
+    value_up = rng.randint(-8, 9, (4, 16, 128))
     no_tree = {"visibility": np.zeros_like(bundle["visibility"])}
     no_context = {"lengths": np.zeros_like(bundle["lengths"])}
     parts = [run(bundle | less, backend) for less in (no_tree, no_context, no_tree | no_context)]
-    merged = merge_partials(jax.tree.map(lambda *each: jnp.stack(each), *parts))
-    assert bundles.relative_error(merged, bundle["out"]) < BF16_TOLERANCE
-    assert bundles.relative_error(parts[0].outputs, bundle["out"]) > 2 * BF16_TOLERANCE
+
+    def merged(*parts):
+        stacked = jax.tree.map(lambda *each: jnp.stack(each), *parts)
+        return merge_and_project(stacked, jnp.bfloat16(value_up), backend=backend)
+
+    expected = np.einsum("bqhc,hdc->bqhd", bundle["out"], value_up)
+    assert bundles.relative_error(merged(*parts), expected) < BF16_TOLERANCE
+    assert bundles.relative_error(merged(parts[0], *parts[2:] * 2), expected) > 2 * BF16_TOLERANCE
+    assert not merged(*parts[2:] * 3).any()
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (8, 3, 3, 8, 128),
+        *(pytest.param((8, *rows, 8, 512), marks=pytest.mark.gpu) for rows in [(1, 1), (8, 8)]),
+    ],
+)
+def test_the_parts_of_several_requests_merge(shape, backend):
+    rng = np.random.RandomState(0)
+    outputs, log_sums = rng.randint(-8, 9, shape), rng.normal(100, 2, shape[:-1])
+    value_up = rng.randint(-8, 9, (shape[3], 16, shape[4]))
+    weights = np.exp(log_sums - np.logaddexp.reduce(log_sums))
+    expected = np.einsum("pbqh,pbqhc,hdc->bqhd", weights, outputs, value_up, optimize=True)
+    parts = Partial(jnp.bfloat16(outputs), jnp.float32(log_sums))
+    out = merge_and_project(parts, jnp.bfloat16(value_up), backend=backend)
+    assert bundles.relative_error(out, expected) < BF16_TOLERANCE
