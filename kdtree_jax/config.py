@@ -77,6 +77,7 @@ class EngineConfig:
             context=max_model_len or config.max_positions,
             max_num_seqs=max_num_seqs,
             on_gpu=on_gpu,
+            shards=blueprint.target.runtime.shards,
         )
         if on_gpu and fixed is None and _cutting_trees_can_pay(blueprint.target):
             buckets = replace(buckets, expert_share=config.expert_share)

@@ -1,6 +1,6 @@
 """Chooses each step's batch size and mode, with an eye on what is compiled already."""
 
-from kdtree_jax.engine.buckets import Batch, Mode
+from kdtree_jax.engine.buckets import Batch
 from kdtree_jax.engine.model_runner import ModelRunner
 from kdtree_jax.engine.sequence import Sequence
 
@@ -22,7 +22,7 @@ class BatchPolicy:
     def choose(self, running: list[Sequence], rows: int, *, was_idle: bool) -> Batch:
         """`rows` of the running sequences decode in this step. The others will soon."""
         ready = self._runner.ready
-        mode = max(Mode.of(sequence.params) for sequence in running)
+        mode = self._runner.buckets.mode_for(sequence.params for sequence in running)
         masked = any(sequence.matcher and sequence.decoding for sequence in running)
         ideal = Batch(self._runner.buckets.batch_for(len(running)), mode, masked)
         alike = (batch for batch in ready if batch.masked == masked)

@@ -1,5 +1,6 @@
 """The few static sizes that an engine compiles programs for."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -45,14 +46,21 @@ class Mode(IntEnum):
     """How a program chooses tokens. Each mode also serves the requests of those before it."""
 
     GREEDY = 0
-    SAMPLED = 1  # and log-probabilities
-    FULL = 2  # and edited logits, and the likeliest alternatives
+    UNTRUNCATED = 1  # and temperatures, min-p and log-probabilities
+    SAMPLED = 2  # and top-k and top-p, whose thresholds take eight all-reduces
+    FULL = 3  # and edited logits, and the likeliest alternatives
 
     @classmethod
     def of(cls, params: SamplingParams) -> "Mode":
         if params.edits_logits or params.top_logprobs:
             return cls.FULL
-        return cls.SAMPLED if params.temperature > 0 or params.logprobs else cls.GREEDY
+        if params.temperature > 0 and (params.top_k > 1 or params.top_p < 1):
+            return cls.SAMPLED
+        return cls.UNTRUNCATED if params.temperature > 0 or params.logprobs else cls.GREEDY
+
+
+# Only between GPUs do the thresholds cost enough to be worth more programs.
+FEW_MODES = Mode.GREEDY, Mode.SAMPLED, Mode.FULL
 
 
 class Batch(NamedTuple):
@@ -71,16 +79,18 @@ class Buckets:
     rounds: Rounds = ONE_ROUND
     # Of a layer's experts, the share that one token picks. 0 means that trees are not cut.
     expert_share: float = 0.0
+    modes: tuple[Mode, ...] = FEW_MODES
 
     @classmethod
     def make(
-        cls, shapes: set[TreeShape], *, context: int, max_num_seqs: int, on_gpu: bool
+        cls, shapes: set[TreeShape], *, context: int, max_num_seqs: int, on_gpu: bool, shards: int
     ) -> "Buckets":
         sizes = GPU_PREFILL_SIZES if on_gpu else CPU_PREFILL_SIZES
         most = max_num_seqs * pages_for(context)
         tiles = sorted({min(pages_for(size), most) for size in sizes})
         rounds = GPU_ROUNDS if on_gpu else ONE_ROUND
-        return cls(tuple(sorted(shapes)), tuple(tiles), max_num_seqs, rounds)
+        modes = tuple(Mode) if on_gpu and shards > 1 else FEW_MODES
+        return cls(tuple(sorted(shapes)), tuple(tiles), max_num_seqs, rounds, modes=modes)
 
     @property
     def batch_sizes(self) -> list[int]:
@@ -99,6 +109,10 @@ class Buckets:
 
     def batch_for(self, rows: int) -> int:
         return min(1 << max(rows - 1, 0).bit_length(), self.max_num_seqs)
+
+    def mode_for(self, requests: Iterable[SamplingParams]) -> Mode:
+        least = max(map(Mode.of, requests))
+        return next(mode for mode in self.modes if mode >= least)
 
     def shapes_for(self, batch: int) -> tuple[TreeShape, ...]:
         """The smallest tree is always on offer."""

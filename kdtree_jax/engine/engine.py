@@ -10,7 +10,7 @@ from itertools import count, product, starmap
 from typing import Any
 
 from kdtree_jax.engine import commands
-from kdtree_jax.engine.buckets import Batch, Mode
+from kdtree_jax.engine.buckets import Batch
 from kdtree_jax.engine.commands import Abort, Command, RunTask, Stop, Submit
 from kdtree_jax.engine.delta import Delta
 from kdtree_jax.engine.hosts import Hosts
@@ -65,7 +65,8 @@ class Engine:
             if grammars is not None:
                 grammars.index_vocabulary()
             kinds = (False,) if grammars is None else (False, True)
-            batches = starmap(Batch, product(loop.runner.buckets.batch_sizes, Mode, kinds))
+            buckets = loop.runner.buckets
+            batches = starmap(Batch, product(buckets.batch_sizes, buckets.modes, kinds))
             loop.runner.prepare(batches, scoring=True, progress=self.hosts.leads)
             loop.runner.rehearse()
 

@@ -146,7 +146,7 @@ def needed_by(step: Any, state: DeviceState) -> DeviceState:
         case StartStep():
             return state._replace(caches=no_caches)
         case DecodeStep():
-            return state._replace(slots=_in_mode(state.slots, step.batch.mode), hidden=nothing)
+            return state._replace(slots=_settings_for(state.slots, step.batch.mode), hidden=nothing)
     return state
 
 
@@ -188,8 +188,16 @@ def report_round(
 
 def _in_mode(rows: Rows, mode: Mode) -> Rows:
     """Without the settings that this mode leaves out, so that their code is not compiled."""
+    rows = _settings_for(rows, mode)
+    if rows.sampler is not None and mode < Mode.SAMPLED:
+        return rows._replace(sampler=rows.sampler._replace(top_p=None))
+    return rows
+
+
+def _settings_for(rows: Rows, mode: Mode) -> Rows:
+    """Drops only whole fields, which `updated` can put back."""
     return rows._replace(
-        sampler=rows.sampler if mode >= Mode.SAMPLED else None,
+        sampler=rows.sampler if mode > Mode.GREEDY else None,
         edits=rows.edits if mode >= Mode.FULL else None,
     )
 

@@ -26,7 +26,7 @@ class Sampler(NamedTuple):
 
     temperature: Float32[Array, "*B"]  # 0 is greedy
     top_k: Int32[Array, "*B"]  # 0 is off
-    top_p: Float32[Array, "*B"]
+    top_p: Float32[Array, "*B"] | None  # None leaves the thresholds of top-p and top-k out
     min_p: Float32[Array, "*B"]
     seed: UInt32[Array, "*B 2"]
 
@@ -50,23 +50,17 @@ def sample_tokens(
 
     Tokens that tie with the last one kept are kept too, except that `top_k` 1 is greedy.
     """
-    temperature, top_k, top_p, min_p = (setting[:, None, None] for setting in sampler[:4])
+    temperature, top_k, top_p, min_p = jax.tree.map(lambda each: each[:, None, None], sampler[:4])
     greedy = (temperature < np.finfo(np.float32).tiny) | (top_k == 1)
     temperature = jnp.where(greedy, 1, temperature)
     top, total, tempered_total = _totals(logits, temperature, runtime)
     gaps = (logits - top) / temperature
-    ranks = _ranks(logits)
     odds = jnp.exp(gaps)
-
-    has_k = ~greedy & (top_k > 0) & (top_k < logits.shape[-1] * runtime.shards)
-    last, count = _last_kept(ranks, has_k.astype(jnp.int32), lambda _: top_k, runtime)
-    kept = ranks <= jnp.where(has_k, last, _LAST_RANK)
-
-    has_p = ~greedy & (top_p < 1)
-    most = jnp.where(has_k, jnp.minimum(tempered_total, count.astype(jnp.float32)), tempered_total)
-    masses = jnp.where(has_p & kept, _fixed_point(odds, most), 0)
-    last, _ = _last_kept(ranks, masses, partial(_share, top_p), runtime)
-    kept &= (ranks <= jnp.where(has_p, last, _LAST_RANK)) & (odds >= min_p)
+    kept = odds >= min_p
+    if top_p is not None:
+        top_k = jnp.where(greedy, 0, top_k)
+        top_p = jnp.where(greedy, 1, top_p)
+        kept &= _within_thresholds(_ranks(logits), odds, tempered_total, top_k, top_p, runtime)
 
     first_id = runtime.shard_index() * logits.shape[-1]
     token_ids = first_id + jnp.arange(logits.shape[-1], dtype=jnp.int32)
@@ -112,6 +106,25 @@ def _totals(
     plain = plain * jnp.exp(tops - top)
     tempered = tempered * jnp.exp((tops - top) / temperature)
     return top, plain.sum(0), tempered.sum(0)
+
+
+def _within_thresholds(
+    ranks: UInt32[Array, "B Q vocab_shard"],
+    odds: Float32[Array, "B Q vocab_shard"],
+    total_odds: Float32[Array, "B Q 1"],
+    top_k: Int32[Array, "B 1 1"],
+    top_p: Float32[Array, "B 1 1"],
+    runtime: Runtime,
+) -> Bool[Array, "B Q vocab_shard"]:
+    has_k = (top_k > 0) & (top_k < ranks.shape[-1] * runtime.shards)
+    last, count = _last_kept(ranks, has_k.astype(jnp.int32), lambda _: top_k, runtime)
+    kept = ranks <= jnp.where(has_k, last, _LAST_RANK)
+
+    has_p = top_p < 1
+    most = jnp.where(has_k, jnp.minimum(total_odds, count.astype(jnp.float32)), total_odds)
+    masses = jnp.where(has_p & kept, _fixed_point(odds, most), 0)
+    last, _ = _last_kept(ranks, masses, partial(_share, top_p), runtime)
+    return kept & (ranks <= jnp.where(has_p, last, _LAST_RANK))
 
 
 def _ranks(logits: Float32[Array, "*shape"]) -> UInt32[Array, "*shape"]:

@@ -213,8 +213,9 @@ def test_overlapped_steps_are_charged_their_own_time(blocking):
 
 def test_a_gpu_gets_passes_that_fit_their_tokens_and_small_trees_for_wide_batches():
     shapes = {TreeShape(budget, budget, 8) for budget in GPU_BUDGETS}
-    buckets = Buckets.make(shapes, context=8192, max_num_seqs=200, on_gpu=True)
+    buckets = Buckets.make(shapes, context=8192, max_num_seqs=200, on_gpu=True, shards=1)
     assert [64 * buckets.tiles_for(live) for live in (1, 8, 9, 32)] == [128, 512, 1024, 2048]
     assert [buckets.shapes_for(batch)[-1].budget for batch in (32, 64, 200)] == [31, 15, 7]
     assert buckets.tokens_a_pass == 2048
-    assert Buckets.make(shapes, context=8192, max_num_seqs=1, on_gpu=False).prefill_tiles == (2,)
+    on_cpu = Buckets.make(shapes, context=8192, max_num_seqs=1, on_gpu=False, shards=1)
+    assert on_cpu.prefill_tiles == (2,)

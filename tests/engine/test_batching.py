@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import groupby
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from kdtree_jax.engine import batching, buckets, packing
 from kdtree_jax.engine.buckets import Batch, Mode
 from kdtree_jax.engine.loop import EngineLoop
 from kdtree_jax.engine.steps import DecodeStep, PrefillStep
-from tests.support import engines, toy
+from tests.support import draws, engines, toy
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
 
 MIXED = [TWENTY, replace(TWENTY, max_tokens=5, temperature=1, seed=0)]
@@ -43,6 +44,28 @@ def test_without_one_it_shrinks_only_once_that_is_worth_a_compile(toy_target, mo
     monkeypatch.setattr(batching, "_LEAST_PATIENCE_SECONDS", 0)
     llm._client.engine.loop.runner.last_compile_seconds = 0
     assert batches_of(llm, [[1], [2]], MIXED)[0] == [Batch(2, Mode.SAMPLED), Batch(1, Mode.GREEDY)]
+
+
+def test_between_gpus_the_thresholds_run_only_while_a_row_truncates(toy_target, monkeypatch):
+    if jax.device_count() < 2:
+        pytest.skip("needs 2 devices")
+    monkeypatch.setattr(buckets, "FEW_MODES", tuple(Mode))
+    llm = LLM(toy_target, **PLAIN | {"tensor_parallel_size": 2})
+    runner = engines.when_idle(llm, lambda loop: loop.runner)
+    both = [Batch(2, Mode.SAMPLED), Batch(2, Mode.UNTRUNCATED)]
+    engines.when_idle(llm, lambda _: runner.prepare(both))
+    monkeypatch.setattr(batching, "_LEAST_PATIENCE_SECONDS", float("inf"))
+    whole = replace(TWENTY, temperature=2, min_p=0.01, seed=0, logprobs=True)
+    for truncation in {"top_p": 0.5}, {"top_k": 2}:
+        params = [whole, replace(whole, max_tokens=5, **truncation)]
+        assert batches_of(llm, [[1], [2]], params)[0] == both
+        for prompt, each, out in zip([1, 2], params, llm.generate([[1], [2]], params), strict=True):
+            draws.assert_sampled([prompt], out.token_ids, each, out.logprobs)
+    programs = (
+        runner.programs.compiled[runner.decode_step(b, *runner.buckets.shapes)] for b in both
+    )
+    with_thresholds, without = (program.as_text().count("all-reduce(") for program in programs)
+    assert with_thresholds - without == 8
 
 
 def test_prompts_share_the_smallest_pass_that_holds_them(toy_target, outputs, monkeypatch):

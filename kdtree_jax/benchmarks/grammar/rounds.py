@@ -15,7 +15,7 @@ from kdtree_jax.benchmarks.grammar.records import record_schema
 from kdtree_jax.cli.command import note
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.decode.sampling_params import SamplingParams
-from kdtree_jax.engine.buckets import Batch, Mode
+from kdtree_jax.engine.buckets import Batch
 from kdtree_jax.engine.call import Call
 from kdtree_jax.engine.delta import Delta
 from kdtree_jax.engine.request import Request
@@ -49,7 +49,8 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     inputs = client.config.inputs
     requests = {name: inputs.request(_PROMPT_IDS, each) for name, each in with_each.items()}
     bucket = client.config.buckets.batch_for(size)
-    batches = [Batch(bucket, Mode.of(params), masked) for masked in (False, True)]
+    mode = client.config.buckets.mode_for([params])
+    batches = [Batch(bucket, mode, masked) for masked in (False, True)]
     client.engine.run_when_idle("prepare", lambda loop: loop.runner.prepare(batches))
     note(f"compiled in {client.compile_seconds:.0f} s")
 

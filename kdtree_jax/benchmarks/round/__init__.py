@@ -35,6 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_expert_sets_flag(parser)
     add("--budgets", type=int, nargs="+", default=(0, 7, 15, 31))
     add("--sampled-budgets", type=int, nargs="+", default=[], help="at temperature 1, top-p 0.95")
+    add("--untruncated-budgets", type=int, nargs="+", default=[], help="at temperature 1 alone")
     add(
         "--cut-to",
         type=int,
@@ -65,9 +66,14 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     config, weights = plan_and_load(args, check=timing.require_gpu)
     blueprint = config.blueprint
     models = blueprint.drafter, blueprint.target.config.vocab_size
+    by_mode = {
+        Mode.GREEDY: args.budgets,
+        Mode.UNTRUNCATED: args.untruncated_budgets,
+        Mode.SAMPLED: args.sampled_budgets,
+    }
     jobs = [
         Job(TreeShape.fit(budget, args.draft_topk, *models), mode)
-        for mode, budgets in ((Mode.GREEDY, args.budgets), (Mode.SAMPLED, args.sampled_budgets))
+        for mode, budgets in by_mode.items()
         for budget in budgets
     ]
     if args.cut_to is not None:

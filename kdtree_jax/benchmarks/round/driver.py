@@ -36,6 +36,7 @@ _DELAY_BYTES = 2**30
 _DELAY_COPIES = 200
 _SETTINGS: dict[Mode, dict[str, Any]] = {
     Mode.GREEDY: {},
+    Mode.UNTRUNCATED: {"temperature": 1.0},
     Mode.SAMPLED: {"temperature": 1.0, "top_p": 0.95},
     Mode.FULL: {"repetition_penalty": 1.1, "frequency_penalty": 0.5, "logprobs": 5},
 }

@@ -23,7 +23,7 @@ from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.prefill import PREFILL_CHUNK
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.tree_shape import TreeShape
-from kdtree_jax.engine.buckets import Batch, Mode
+from kdtree_jax.engine.buckets import Batch
 from kdtree_jax.engine.loop import EngineLoop
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, require_int
@@ -202,7 +202,7 @@ def _without_reads(
     quickest dispatch. If that is as long as its rounds, dispatch is the limit and hides the gap."""
     runner = loop.runner
     loop.scheduler.pool.evict_unused()  # this writes to pages behind the scheduler's back
-    batch = Batch(len(requests), Mode.of(requests[0].params))
+    batch = Batch(len(requests), runner.buckets.mode_for([requests[0].params]))
     step = runner.decode_step(batch, shape)
     rows = direct.seated(runner, requests)
     direct.prefill(runner, rows, batch.mode)
