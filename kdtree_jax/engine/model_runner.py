@@ -30,6 +30,7 @@ from kdtree_jax.engine.plan import Start, Tile
 from kdtree_jax.engine.report import Reports
 from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.engine.step_inputs import StepInputs
+from kdtree_jax.engine.step_state import needed_by, updated
 from kdtree_jax.engine.steps import (
     BatchRows,
     CopyStep,
@@ -38,8 +39,6 @@ from kdtree_jax.engine.steps import (
     PrefillStep,
     ScoreStep,
     StartStep,
-    needed_by,
-    updated,
 )
 from kdtree_jax.layers.parameter import named_parameters, with_values
 from kdtree_jax.text.grammar.compiler import GrammarCompiler
@@ -226,11 +225,12 @@ class ModelRunner:
         return DraftStep(batch.size, shape), VerifyStep(batch.size, shape), commit
 
     def _state_for(self, step: Step) -> Any:
+        state = needed_by(step, self.state)
         if not isinstance(step, MaskedStep):
-            return needed_by(step, self.state)
+            return state
         if step.size not in self._workspaces:
             self._workspaces[step.size] = Workspace.allocate(self.weights, step.size, step.shape)
-        return self.state, self._workspaces[step.size]
+        return state, self._workspaces[step.size]
 
     def _allocate(self) -> DeviceState:
         target = self.weights.target

@@ -132,35 +132,6 @@ class DecodeStep:
         return store_rows(state._replace(caches=caches), batch, rows), reports
 
 
-def needed_by(step: Any, state: DeviceState) -> DeviceState:
-    """Leaves out what a step does not touch, since each array adds to the time of a dispatch."""
-    nothing: Any = None
-    no_caches = Caches((), ())
-    match step:
-        case PrefillStep():
-            return state._replace(slots=nothing)
-        case ScoreStep():
-            return state._replace(caches=no_caches, slots=nothing)
-        case CopyStep():
-            return state._replace(slots=nothing, hidden=nothing)
-        case StartStep():
-            return state._replace(caches=no_caches)
-        case DecodeStep():
-            return state._replace(slots=_settings_for(state.slots, step.batch.mode), hidden=nothing)
-    return state
-
-
-def updated(state: DeviceState, part: DeviceState) -> DeviceState:
-    """Puts what a step returned back beside what `needed_by` left out."""
-
-    def newer(old: Any, new: Any) -> Any:
-        return old if new is None else new
-
-    slots = state.slots if part.slots is None else Rows(*map(newer, state.slots, part.slots))
-    caches = part.caches if part.caches.target else state.caches
-    return DeviceState(caches, slots, newer(state.hidden, part.hidden))
-
-
 def gather_rows(state: DeviceState, batch: BatchRows, mode: Mode = Mode.GREEDY) -> Rows:
     slots = state.slots
     rows = jax.tree.map(lambda field: field.take(batch.slots, 0, mode="clip"), slots)
@@ -186,20 +157,20 @@ def report_round(
     return report, result._replace(choice=None) if with_trees else None
 
 
-def _in_mode(rows: Rows, mode: Mode) -> Rows:
-    """Without the settings that this mode leaves out, so that their code is not compiled."""
-    rows = _settings_for(rows, mode)
-    if rows.sampler is not None and mode < Mode.SAMPLED:
-        return rows._replace(sampler=rows.sampler._replace(top_p=None))
-    return rows
-
-
-def _settings_for(rows: Rows, mode: Mode) -> Rows:
-    """Drops only whole fields, which `updated` can put back."""
+def with_fields_of(mode: Mode, rows: Rows) -> Rows:
+    """Without the groups of settings that this mode never reads."""
     return rows._replace(
         sampler=rows.sampler if mode > Mode.GREEDY else None,
         edits=rows.edits if mode >= Mode.FULL else None,
     )
+
+
+def _in_mode(rows: Rows, mode: Mode) -> Rows:
+    """Without any setting that this mode leaves out, so that its code is not compiled."""
+    rows = with_fields_of(mode, rows)
+    if rows.sampler is not None and mode < Mode.SAMPLED:
+        return rows._replace(sampler=rows.sampler._replace(top_p=None))
+    return rows
 
 
 def _copy_page(weights: Weights, caches: Caches, copy: PageCopy) -> tuple[Caches, None]:
