@@ -1,6 +1,7 @@
 """The DFlash drafter: one pass over the last token and a block of masks scores every position."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax.numpy as jnp
 from flax import nnx
@@ -9,11 +10,14 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from kdtree_jax.drafters.dflash_config import DFlashConfig
 from kdtree_jax.drafters.dflash_variants import is_ignored_tensor
+from kdtree_jax.layers import fused_gqa
 from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout
 from kdtree_jax.layers.embed_head import top_log_probs
 from kdtree_jax.layers.gqa import GQA
-from kdtree_jax.layers.linear import Linear, RMSNorm, SwiGLU
+from kdtree_jax.layers.gqa_layer import GQALayer
+from kdtree_jax.layers.linear import Linear, RMSNorm
 from kdtree_jax.layers.runtime import Runtime
+from kdtree_jax.layers.stream import Stream
 from kdtree_jax.targets.protocol import Target
 from pallas_kernels.attention import grouped_attention
 from pallas_kernels.top_logits import top_logits_backend
@@ -23,17 +27,6 @@ Attend = Callable[
     [int, Float[Array, "B Q heads head_dim"], Float[Array, "B Q width"]],
     Float[Array, "B Q heads head_dim"],
 ]
-
-
-class DFlashLayer(nnx.Module):
-    def __init__(self, config: DFlashConfig, runtime: Runtime) -> None:
-        hidden = config.hidden_size
-        eps = config.attention.norm_eps
-        dtype = runtime.dtype
-        self.input_layernorm = RMSNorm(hidden, eps, dtype)
-        self.self_attn = GQA(hidden, config.attention, runtime)
-        self.post_attention_layernorm = RMSNorm(hidden, eps, dtype)
-        self.mlp = SwiGLU(hidden, config.ffn_width, dtype)
 
 
 class DFlash(nnx.Module):
@@ -49,7 +42,10 @@ class DFlash(nnx.Module):
         dtype = runtime.dtype
         self.fc = Linear(len(config.tap_ids) * hidden, hidden, dtype, (None, "taps"))
         self.hidden_norm = RMSNorm(hidden, eps, dtype)
-        self.layers = nnx.List(DFlashLayer(config, runtime) for _ in config.layers)
+        attention = partial(GQA, hidden, config.attention, runtime, reads_context=True)
+        self.layers = nnx.List(
+            GQALayer(attention(), hidden, config.ffn_width) for _ in config.layers
+        )
         self.norm = RMSNorm(hidden, eps, dtype)
 
     def context_kv(
@@ -98,16 +94,16 @@ class DFlash(nnx.Module):
     def denoise(
         self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"], attend: Attend
     ) -> Float[Array, "B Q hidden"]:
-        for index, layer in enumerate(self.layers):
-            attention = layer.self_attn
-            normed = layer.input_layernorm(x)
-            q = attention.queries(normed, positions)
-            kv = attention.kv(normed, positions)
+        def scaled(index: int, q: Array, kv: Array) -> tuple[Array, None]:
             # Attention is linear in the values, so scaling its result scales every value.
-            mixed = attend(index, q, kv) * self.config.value_scale
-            x += self.runtime.all_reduce(attention.output(mixed))
-            x += self.runtime.all_reduce(layer.mlp(layer.post_attention_layernorm(x)))
-        return self.norm(x)
+            return attend(index, q, kv) * self.config.value_scale, None
+
+        stream = Stream(x)
+        for index, layer in enumerate(self.layers):
+            stream, _ = fused_gqa.run_where_it_fits(
+                layer, stream, positions, partial(scaled, index)
+            )
+        return self.norm(stream.total())
 
     def cache_layout(self) -> CacheLayout:
         return self.config.attention.cache_layout(len(self.config.layers), self.runtime)

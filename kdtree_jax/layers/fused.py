@@ -4,40 +4,26 @@ So few tokens are bound by the latency of launches, not by arithmetic. Here each
 of a product's kernel, and each residual addition waits for the kernel that reads its result.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from kdtree_jax.layers.cache import AttentionMetadata, Pages
-from kdtree_jax.layers.linear import RMSNorm
 from kdtree_jax.layers.mla import PreparedMLA
 from kdtree_jax.layers.moe import MoE
 from kdtree_jax.layers.rope import Rope
+from kdtree_jax.layers.stream import Stream, after_norm, as_rows, dense_feed_forward, into_attention
 from pallas_kernels import absorb as absorbing
 from pallas_kernels.absorb import absorb
 from pallas_kernels.attention import latent
 from pallas_kernels.backends import may_use_mosaic
 from pallas_kernels.experts import all_experts
-from pallas_kernels.norm_project import Projected, norm_project
 from pallas_kernels.project import project
 from pallas_kernels.thin import tiles as thin_tiles
 
-# Every block of that kernel reads all tokens. Beyond this, a norm and then cuBLAS are faster.
-_MAX_TOKENS_TO_COMPRESS = 32
-
 Layer = Any  # a `KimiLayer`, after `prepare_weights`
-
-
-class Stream(NamedTuple):
-    """The residual stream, with an update that has not been added yet."""
-
-    x: Float[Array, "B Q hidden"]
-    update: Float[Array, "B Q hidden"] | None = None
-
-    def total(self) -> Float[Array, "B Q hidden"]:
-        return self.x if self.update is None else self.x + self.update
 
 
 def fits(layer: Layer, tokens: int) -> bool:
@@ -74,9 +60,12 @@ def run(
     metadata: AttentionMetadata,
 ) -> tuple[Stream, Float[Array, "B Q width"], Pages]:
     """Returns the stream, the tokens' cache entries and the pages."""
-    rows = jax.tree.map(_rows, stream)
+    rows = jax.tree.map(as_rows, stream)
     rows, kv, pages = _attend(layer, rows, pages, metadata)
-    rows = _feed_forward(layer, rows, live.reshape(-1))
+    if isinstance(layer.mlp, MoE):
+        rows = _experts(layer, rows, live.reshape(-1))
+    else:
+        rows = dense_feed_forward(layer, rows)
     return jax.tree.map(lambda x: x.reshape(stream.x.shape), rows), kv, pages
 
 
@@ -87,11 +76,8 @@ def _attend(
     backend = layer.runtime.kernel_backend
     config = mla.config
     positions = metadata.positions
-    first = backend if positions.size <= _MAX_TOKENS_TO_COMPRESS else "xla"
-    compressed = _after(
-        layer.input_layernorm, stream, weight=mla.compress.weight[...], backend=first
-    )
-    q = _after(
+    compressed = into_attention(layer.input_layernorm, stream, mla.compress.weight[...], backend)
+    q = after_norm(
         mla.q_a_layernorm,
         Stream(compressed.product),
         weight=mla.q_b_proj.weight[...],
@@ -123,34 +109,31 @@ def _attend(
             scale=config.geometry.scale,
             backend=backend,
         )
-    partial = project(_rows(values), mla.o_proj.weight[...], backend=backend)
+    partial = project(as_rows(values), mla.o_proj.weight[...], backend=backend)
     return Stream(compressed.stream, layer.runtime.all_reduce(partial)), absorbed.entries, pages
 
 
-def _feed_forward(layer: Layer, stream: Stream, live: Bool[Array, "T"]) -> Stream:
+def _experts(layer: Layer, stream: Stream, live: Bool[Array, "T"]) -> Stream:
     mlp = layer.mlp
     norm = layer.post_attention_layernorm
     backend = layer.runtime.kernel_backend
-    if isinstance(mlp, MoE):
-        shared: Any = mlp.shared_experts
-        matrices = {"weight": mlp.gate.weight[...], "gate_up": shared.gate_up.weight[...]}
-        inputs = _after(norm, stream, **matrices, out_dtype=jnp.float32, backend=backend)
-        partial = all_experts(
-            inputs.normed,
-            *mlp.gate.choose(inputs.product, live),
-            *mlp.experts.matrices(),
-            inputs.activations,
-            shared.down_proj.weight[...],
-            backend=backend,
-        )
-    else:
-        inputs = _after(norm, stream, gate_up=mlp.gate_up.weight[...], backend=backend)
-        partial = project(inputs.activations, mlp.down_proj.weight[...], backend=backend)
+    shared = mlp.shared_experts
+    matrices = {"weight": mlp.gate.weight[...], "gate_up": shared.gate_up.weight[...]}
+    inputs = after_norm(norm, stream, **matrices, out_dtype=jnp.float32, backend=backend)
+    expert_ids, routing_weights = mlp.gate.choose(inputs.product, live)
+    gate, up, down = mlp.experts.matrices()
+    partial = all_experts(
+        inputs.normed,
+        expert_ids,
+        routing_weights,
+        gate,
+        up,
+        down,
+        inputs.activations,
+        shared.down_proj.weight[...],
+        backend=backend,
+    )
     return Stream(inputs.stream, layer.runtime.all_reduce(partial))
-
-
-def _after(norm: RMSNorm, stream: Stream, **options: Any) -> Projected:
-    return norm_project(stream.x, norm.weight[...], eps=norm.eps, update=stream.update, **options)
 
 
 def _turns(rope: Rope, positions: Int32[Array, "B Q"]) -> Float32[Array, "B Q rotary"]:
@@ -159,7 +142,3 @@ def _turns(rope: Rope, positions: Int32[Array, "B Q"]) -> Float32[Array, "B Q ro
     pairs = len(rope.frequencies)
     units = jnp.tile(unit, pairs) if rope.interleaved else jnp.repeat(unit, pairs)
     return rope.rotate(units[None, None, None], positions)[:, :, 0]
-
-
-def _rows(x: Float[Array, "B Q ..."]) -> Float[Array, "T width"]:
-    return x.reshape(x.shape[0] * x.shape[1], -1)

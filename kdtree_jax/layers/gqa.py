@@ -1,15 +1,18 @@
 """The projections of grouped-query attention, with or without a norm on queries and keys."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int32
 
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers.cache import CacheLayout
 from kdtree_jax.layers.linear import Linear, RMSNorm
+from kdtree_jax.layers.prepare import JoinedLinear
 from kdtree_jax.layers.rope import Rope
 from kdtree_jax.layers.runtime import Runtime
 from pallas_kernels.attention import attention_backend
@@ -61,9 +64,14 @@ class GQAConfig:
 
 
 class GQA(nnx.Module):
-    def __init__(self, hidden: int, config: GQAConfig, runtime: Runtime) -> None:
+    """With `reads_context`, `kv` is also called on states that have no queries, as in DFlash."""
+
+    def __init__(
+        self, hidden: int, config: GQAConfig, runtime: Runtime, *, reads_context: bool = False
+    ) -> None:
         self.config = config
         self.runtime = runtime
+        self.reads_context = reads_context
         self.splits_kv = config.kv_heads % runtime.shards == 0
         dtype = runtime.dtype
         kv_axes = ("heads" if self.splits_kv else None, None)
@@ -75,24 +83,32 @@ class GQA(nnx.Module):
             self.q_norm = RMSNorm(config.head_dim, config.norm_eps, dtype)
             self.k_norm = RMSNorm(config.head_dim, config.norm_eps, dtype)
 
-    def queries(
-        self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"]
-    ) -> Float[Array, "B Q heads head_dim"]:
-        return self.queries_from(self.q_proj(x), positions)
+    def project(self, x: Float[Array, "B Q hidden"]) -> list[Float[Array, "B Q _"]]:
+        return [self.q_proj(x), self.k_proj(x), self.v_proj(x)]
 
     def kv(
         self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"]
     ) -> Float[Array, "B Q width"]:
         """Cache entries: for each of this shard's key-value heads, its key and then its value."""
-        return self.kv_from(self.k_proj(x), self.v_proj(x), positions)
+        return self._entries(self.k_proj(x), self.v_proj(x), positions)
 
-    def queries_from(
-        self, q: Float[Array, "B Q q_width"], positions: Int32[Array, "B Q"]
-    ) -> Float[Array, "B Q heads head_dim"]:
+    def attention_inputs(
+        self, projected: Sequence[Float[Array, "B Q _"]], positions: Int32[Array, "B Q"]
+    ) -> tuple[Float[Array, "B Q heads head_dim"], Float[Array, "B Q width"]]:
+        """The queries and the cache entries, from the results of `project`."""
+        q, k, v = projected
         q = self._heads(q)
-        return self.config.rope.rotate(self.q_norm(q) if self.config.qk_norm else q, positions)
+        q = self.config.rope.rotate(self.q_norm(q) if self.config.qk_norm else q, positions)
+        return q, self._entries(k, v, positions)
 
-    def kv_from(
+    def output(self, mixed: Float[Array, "B Q heads head_dim"]) -> Float[Array, "B Q hidden"]:
+        """This shard's part of the sum. The caller all-reduces it."""
+        return self.o_proj(mixed.reshape(*mixed.shape[:2], -1))
+
+    def prepared(self, mesh: Mesh) -> "PreparedGQA":
+        return PreparedGQA(self, mesh)
+
+    def _entries(
         self,
         k: Float[Array, "B Q kv_width"],
         v: Float[Array, "B Q kv_width"],
@@ -109,9 +125,30 @@ class GQA(nnx.Module):
             kv = kv[:, :, copies * config.kv_heads // (count * shards)]
         return kv.reshape(*kv.shape[:2], -1)
 
-    def output(self, mixed: Float[Array, "B Q heads head_dim"]) -> Float[Array, "B Q hidden"]:
-        """This shard's part of the sum. The caller all-reduces it."""
-        return self.o_proj(mixed.reshape(*mixed.shape[:2], -1))
-
     def _heads(self, x: Float[Array, "B Q width"]) -> Float[Array, "B Q heads head_dim"]:
         return x.reshape(*x.shape[:2], -1, self.config.head_dim)
+
+
+class PreparedGQA(GQA):
+    """Projections that always run together are one product."""
+
+    def __init__(self, source: GQA, mesh: Mesh) -> None:
+        self.config = source.config
+        self.runtime = source.runtime
+        self.splits_kv = source.splits_kv
+        q, k, v = source.q_proj, source.k_proj, source.v_proj
+        groups = [[q], [k, v]] if source.reads_context else [[q, k, v]]
+        self.joined = nnx.List(JoinedLinear(group, mesh) for group in groups)
+        self.o_proj = source.o_proj
+        if self.config.qk_norm:
+            self.q_norm = source.q_norm
+            self.k_norm = source.k_norm
+
+    def project(self, x: Float[Array, "B Q hidden"]) -> list[Float[Array, "B Q _"]]:
+        return [part for joined in self.joined for part in joined(x)]
+
+    def kv(
+        self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"]
+    ) -> Float[Array, "B Q width"]:
+        *_, k, v = self.joined[-1](x)
+        return self._entries(k, v, positions)

@@ -1,4 +1,4 @@
-"""Matrix products, RMSNorm and the SwiGLU block."""
+"""Matrix products and RMSNorm."""
 
 from functools import reduce
 
@@ -87,14 +87,3 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         return rms_norm(x, self.weight[...], self.eps)
-
-
-class SwiGLU(nnx.Module):
-    def __init__(self, hidden: int, width: int, dtype: str) -> None:
-        self.gate_proj = Linear(hidden, width, dtype, ("ffn", None))
-        self.up_proj = Linear(hidden, width, dtype, ("ffn", None))
-        self.down_proj = Linear(width, hidden, dtype, (None, "ffn"))
-
-    def __call__(self, x: Float[Array, "... hidden"]) -> Float[Array, "... hidden"]:
-        """This shard's part of the sum. The caller all-reduces it."""
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))

@@ -1,7 +1,7 @@
 """Everything that can be known and checked about a model before any weight is read."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import jax
@@ -157,9 +157,8 @@ class Blueprint:
     def prepared(self, target: Target, drafter: Drafter | None, mesh: Mesh) -> Weights:
         """Of models that hold their arrays as a checkpoint does."""
         weights = Weights(target, drafter, mesh, self.stop_token_ids)
-        if weights.on_gpu:  # a CPU has no launches to save, and its heap would keep the holes
-            weights = replace(weights, target=prepare_weights(target, mesh, donate=True))
-        return weights
+        # A CPU has no launches to save, and its heap would keep the holes.
+        return prepare_weights(weights, mesh, donate=True) if weights.on_gpu else weights
 
 
 def _split_sizes(target: TargetConfig, drafter: DrafterConfig | None) -> dict[str, int]:

@@ -17,6 +17,7 @@ from kdtree_jax.layers.linear import RMSNorm
 from kdtree_jax.layers.mla import MLA, MLAConfig
 from kdtree_jax.layers.moe import MoE, MoEConfig
 from kdtree_jax.layers.runtime import Runtime
+from kdtree_jax.layers.stream import Stream
 from kdtree_jax.targets.protocol import TargetPass
 from pallas_kernels.attention import attention_backend
 from pallas_kernels.experts import routed_experts_backend
@@ -139,7 +140,7 @@ class Kimi(nnx.Module):
         metadata: AttentionMetadata,
         tap_ids: Sequence[int] = (),
     ) -> TargetPass:
-        stream = fused.Stream(self.embed(token_ids))
+        stream = Stream(self.embed(token_ids))
         live = token_ids >= 0
         metadata = context_parallel.on_this_device(metadata, self.runtime)
         outputs = []
@@ -150,7 +151,7 @@ class Kimi(nnx.Module):
                 stream, layer_kv, pages = fused.run(layer, stream, live, pages, metadata)
             else:
                 x, layer_kv, pages = layer(stream.total(), live, pages, metadata)
-                stream = fused.Stream(x)
+                stream = Stream(x)
             outputs.append(stream)
             kv.append(layer_kv)
             written.append(pages)

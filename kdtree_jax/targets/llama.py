@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from flax import nnx
-from jax.sharding import Mesh
 from jaxtyping import Array, Float, Float32, Int32
 
 from kdtree_jax.fields import Fields
+from kdtree_jax.layers import fused_gqa
 from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout, Pages
 from kdtree_jax.layers.embed_head import Embedding, Head
-from kdtree_jax.layers.feed_forward import FeedForward
 from kdtree_jax.layers.gqa import GQA, GQAConfig
+from kdtree_jax.layers.gqa_layer import GQALayer
 from kdtree_jax.layers.linear import RMSNorm
-from kdtree_jax.layers.prepare import JoinedLinear
 from kdtree_jax.layers.runtime import Runtime
+from kdtree_jax.layers.stream import Stream
 from kdtree_jax.targets.protocol import TargetPass
 from pallas_kernels.attention import grouped_attention
 
@@ -97,67 +98,16 @@ def _refuse_unimplemented(config: Fields) -> None:
         raise config.error("layer_types", problem)
 
 
-class Attention(GQA):
-    def __call__(
-        self, x: Float[Array, "B Q hidden"], pages: Pages, metadata: AttentionMetadata
-    ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"], Pages]:
-        """Returns this shard's part of the output, the tokens' cache entries and the pages."""
-        q, k, v = self.project(x)
-        q = self.queries_from(q, metadata.positions)
-        kv = self.kv_from(k, v, metadata.positions)
-        pages = metadata.write_ahead(pages, kv)
-        context = pages, metadata.page_table, metadata.lengths, metadata.visibility, metadata.depths
-        mixed = grouped_attention(q, kv, *context, backend=self.runtime.kernel_backend)
-        return self.output(mixed), kv, pages
-
-    def project(self, x: Float[Array, "B Q hidden"]) -> list[Float[Array, "B Q _"]]:
-        return [self.q_proj(x), self.k_proj(x), self.v_proj(x)]
-
-    def prepared(self, mesh: Mesh) -> "PreparedAttention":
-        return PreparedAttention(self, mesh)
-
-
-class PreparedAttention(Attention):
-    def __init__(self, source: Attention, mesh: Mesh) -> None:
-        self.config = source.config
-        self.runtime = source.runtime
-        self.splits_kv = source.splits_kv
-        self.qkv = JoinedLinear([source.q_proj, source.k_proj, source.v_proj], mesh)
-        self.o_proj = source.o_proj
-        if self.config.qk_norm:
-            self.q_norm = source.q_norm
-            self.k_norm = source.k_norm
-
-    def project(self, x: Float[Array, "B Q hidden"]) -> list[Float[Array, "B Q _"]]:
-        return self.qkv(x)
-
-
-class LlamaLayer(nnx.Module):
-    def __init__(self, config: LlamaConfig, runtime: Runtime) -> None:
-        self.runtime = runtime
-        hidden = config.hidden_size
-        eps = config.attention.norm_eps
-        dtype = runtime.dtype
-        self.input_layernorm = RMSNorm(hidden, eps, dtype)
-        self.self_attn = Attention(hidden, config.attention, runtime)
-        self.post_attention_layernorm = RMSNorm(hidden, eps, dtype)
-        self.mlp = FeedForward(hidden, config.ffn_width, dtype)
-
-    def __call__(
-        self, x: Float[Array, "B Q hidden"], pages: Pages, metadata: AttentionMetadata
-    ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"], Pages]:
-        attended, kv, pages = self.self_attn(self.input_layernorm(x), pages, metadata)
-        x += self.runtime.all_reduce(attended)
-        x += self.runtime.all_reduce(self.mlp(self.post_attention_layernorm(x)))
-        return x, kv, pages
-
-
 class Llama(nnx.Module):
     def __init__(self, config: LlamaConfig, runtime: Runtime) -> None:
         self.config = config
         self.runtime = runtime
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, runtime)
-        self.layers = nnx.List(LlamaLayer(config, runtime) for _ in range(config.num_layers))
+        hidden = config.hidden_size
+        self.layers = nnx.List(
+            GQALayer(GQA(hidden, config.attention, runtime), hidden, config.ffn_width)
+            for _ in range(config.num_layers)
+        )
         self.norm = RMSNorm(config.hidden_size, config.attention.norm_eps, runtime.dtype)
         if not config.tied_embeddings:
             self.lm_head = Head(config.vocab_size, config.hidden_size, runtime)
@@ -169,16 +119,31 @@ class Llama(nnx.Module):
         metadata: AttentionMetadata,
         tap_ids: Sequence[int] = (),
     ) -> TargetPass:
-        states = [self.embed(token_ids)]
+        stream = Stream(self.embed(token_ids))
+        outputs = []
         kv = []
         written = []
         for layer, pages in zip(self.layers, cache, strict=True):
-            x, layer_kv, pages = layer(states[-1], pages, metadata)
-            states.append(x)
+            attend = partial(self._attend, pages, metadata)
+            stream, (layer_kv, pages) = fused_gqa.run_where_it_fits(
+                layer, stream, metadata.positions, attend
+            )
+            outputs.append(stream)
             kv.append(layer_kv)
             written.append(pages)
-        taps = tuple(states[index + 1] for index in tap_ids)
-        return TargetPass(self.norm(states[-1]), taps, tuple(kv), tuple(written))
+        taps = tuple(outputs[index].total() for index in tap_ids)
+        return TargetPass(self.norm(stream.total()), taps, tuple(kv), tuple(written))
+
+    def _attend(
+        self,
+        pages: Pages,
+        metadata: AttentionMetadata,
+        q: Float[Array, "B Q heads head_dim"],
+        kv: Float[Array, "B Q width"],
+    ) -> tuple[Float[Array, "B Q heads head_dim"], tuple[Float[Array, "B Q width"], Pages]]:
+        pages = metadata.write_ahead(pages, kv)
+        context = pages, metadata.page_table, metadata.lengths, metadata.visibility, metadata.depths
+        return grouped_attention(q, kv, *context, backend=self.runtime.kernel_backend), (kv, pages)
 
     def embed(self, token_ids: Int32[Array, "*shape"]) -> Float[Array, "*shape hidden"]:
         return self.embed_tokens(token_ids)

@@ -80,13 +80,14 @@ def test_some_arrays_reach_their_places_in_a_gpus_layout(
     monkeypatch.setattr(Blueprint, "load", lambda blueprint: probes.as_on_a_gpu(load(blueprint)))
     options = {"tensor_parallel_size": shards, "dtype": dtype, "max_num_seqs": 1}
     drafter = toy.drafter_tensors()
-    new_fc = {"fc.weight": drafter["fc.weight"][::-1].copy()}
+    names = "fc.weight", "layers.0.self_attn.k_proj.weight", "layers.1.mlp.up_proj.weight"
+    new_draft = {name: drafter[name][::-1].copy() for name in names}
     target = toy.write_like_kimi(tmp_path / "t", toy.TARGET, OLD | {n: NEW[n] for n in SOME})
-    draft = toy.write_checkpoint(tmp_path / "d", toy.DRAFTER, drafter | new_fc)
+    draft = toy.write_checkpoint(tmp_path / "d", toy.DRAFTER, drafter | new_draft)
 
     llm = LLM(toy_target, toy_drafter, **options)
     given = {name: (jnp.array, np.array)[i % 2](NEW[name]) for i, name in enumerate(SOME)}
-    llm.update_weights(given, draft=new_fc)
+    llm.update_weights(given, draft=new_draft)
     for array in given.values():  # a trainer goes on with its own arrays
         array.delete() if isinstance(array, jax.Array) else array.fill(0)
     assert_same_weights(llm, LLM(target, draft, **options))

@@ -1,7 +1,5 @@
 """Reads what the models compute, through the same paths as decoding."""
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,9 +32,9 @@ def as_on_a_gpu(weights):
     """With the layout that loading gives there."""
     if weights.on_gpu:
         return weights
-    target = prepare_weights(weights.target, weights.mesh)
-    assert named_parameters(target).keys() != named_parameters(weights.target).keys()
-    return replace(weights, target=target)
+    prepared = prepare_weights(weights, weights.mesh)
+    assert named_parameters(prepared.target).keys() != named_parameters(weights.target).keys()
+    return prepared
 
 
 def target_logits(weights, token_ids):
