@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
+from tqdm import tqdm
 
 from kdtree_jax.cli import hosts, program_cache
 from kdtree_jax.engine.delta import NonFiniteLogitsError
@@ -73,7 +74,8 @@ def say(text: str, end: str = "\n") -> None:
 def note(text: str, end: str = "\n") -> None:
     """Prints progress or statistics on process 0's stderr."""
     if not jax.distributed.is_initialized() or jax.process_index() == 0:
-        print(text, end=end, file=sys.stderr, flush=True)
+        with tqdm.external_write_mode(sys.stderr):  # or it would share a line with a progress bar
+            print(text, end=end, file=sys.stderr, flush=True)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -5,19 +5,18 @@ import math
 import os
 import signal
 import sys
-import threading
 import time
 from contextlib import suppress
 from typing import Any, NoReturn
 
 import jax
+from tqdm import tqdm
 
 from kdtree_jax.engine.job import Job, Watchdog
 from kdtree_jax.errors import UserError, require_int
 
 _HEARTBEAT_SECONDS = 20  # until JAX notices a process that was killed outright
 _FAREWELL_SECONDS = 3
-_ending = threading.Lock()
 _watchdogs: list[Watchdog] = []
 
 
@@ -70,7 +69,8 @@ def end_all(job: Job, problem: str, status: int) -> NoReturn:
 
     An orderly exit would wait minutes for collectives that can no longer complete.
     """
-    with _ending:  # the main thread and the watchdog may both come here
+    # This holds the progress bars' lock to the end, so no other thread draws or reports again.
+    with tqdm.external_write_mode(sys.stderr):
         first = job.fail(problem, status)
         print(f"error: {first}", file=sys.stderr, flush=True)
         with suppress(jax.errors.JaxRuntimeError):

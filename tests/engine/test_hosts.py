@@ -109,3 +109,24 @@ hosts.join(Namespace(coordinator_address=sys.argv[1], num_processes=1, process_i
 print(jax.config.values["jax_cuda_visible_devices"])
 """
     assert commands.python("-c", script, f"127.0.0.1:{commands.free_port()}").stdout == "all\n"
+
+
+def test_a_progress_bar_neither_shares_nor_follows_the_last_error():
+    """The watchdog reports from its own thread, while the main one is still drawing."""
+    script = """
+import threading
+from unittest.mock import Mock
+from tqdm import tqdm
+from kdtree_jax.cli import command, hosts
+reported = threading.Event()
+job = Mock(process=0, fail=lambda *_: Mock(status=3, __str__=lambda _: "the job failed"))
+job.meet = lambda *_: reported.set()
+with tqdm(total=2):
+    command.note("error: an entry failed")
+    threading.Thread(target=hosts.end_all, args=(job, "", 3)).start()
+    reported.wait()
+"""
+    result = commands.finish(commands.start("-c", script))
+    lines = result.stderr.splitlines()
+    assert result.returncode == 3
+    assert "error: an entry failed" in lines and lines[-1] == "error: the job failed"
