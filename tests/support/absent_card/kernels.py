@@ -1,26 +1,13 @@
-"""`python -m tests.support.other_card sm_120` compiles each kernel at Kimi's shapes for that card.
+"""`python -m tests.support.absent_card.kernels sm_120` compiles each kernel at Kimi's shapes."""
 
-Mosaic refuses a kernel that needs more shared memory than the card has, and the assembler refuses
-an instruction that it lacks.
-"""
-
-import os
 import sys
 from functools import partial
-from typing import NamedTuple
-
-os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
 
 import jax
-import numpy as np
-from jax.experimental import topologies
-from jax.experimental.mosaic.gpu import core as mosaic_core
-from jax.experimental.mosaic.gpu import utils as mosaic_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from kdtree_jax.engine.compile.compiler import GPU_COMPILER_OPTIONS
-from pallas_kernels import Tree, accept_tree, backends, build_tree, verify_attention
+from pallas_kernels import Tree, accept_tree, build_tree, verify_attention
 from pallas_kernels.absorb import absorb
 from pallas_kernels.attention import grouped_attention
 from pallas_kernels.attention.latent import latent_attention
@@ -30,48 +17,7 @@ from pallas_kernels.norm_project import norm_project
 from pallas_kernels.project import project
 from pallas_kernels.route import route
 from pallas_kernels.top_logits import top_logits
-
-
-class Card(NamedTuple):
-    major: int
-    multiprocessors: int
-    shared_bytes: int  # that a block may use
-    threads: int  # in a multiprocessor
-
-
-CARDS = {"sm_120": Card(12, 188, 99 * 1024, 1536), "sm_100": Card(10, 148, 227 * 1024, 2048)}
-
-
-def describe(card):
-    """As XLA's target configuration. Rates and sizes of memory affect no kernel."""
-    sizes = {
-        "core_count": card.multiprocessors,
-        "shared_memory_per_block": 48 * 1024,
-        "shared_memory_per_block_optin": card.shared_bytes,
-        "shared_memory_per_core": card.shared_bytes + 1024,
-        "threads_per_core_limit": card.threads,
-        "threads_per_block_limit": 1024,
-        "threads_per_warp": 32,
-        "fpus_per_core": 128,
-        "registers_per_core_limit": 2**16,
-        "registers_per_block_limit": 2**16,
-        "block_dim_limit_x": 2**31 - 1,
-        "block_dim_limit_y": 2**16 - 1,
-        "block_dim_limit_z": 2**16 - 1,
-        "thread_dim_limit_x": 1024,
-        "thread_dim_limit_y": 1024,
-        "thread_dim_limit_z": 64,
-        "memory_bandwidth": 2**41,
-        "device_memory_size": 2**36,
-        "l2_cache_size": 2**27,
-        "clock_rate_ghz": 2,
-    }
-    fields = " ".join(f"{name}: {value}" for name, value in sizes.items())
-    capability = f"major: {card.major} minor: 0 feature_extension: ACCELERATED_FEATURES"
-    return (
-        f"gpu_device_info {{ {fields} cuda_compute_capability {{ {capability} }} }} "
-        'platform_name: "CUDA" dnn_version_info { major: 9 }'
-    )
+from tests.support.absent_card.cards import pretend
 
 
 def calls(array):
@@ -130,16 +76,7 @@ def calls(array):
 
 
 def main():
-    card = CARDS[sys.argv[1]]
-    backends.gpu_generation = lambda: card.major
-    backends._H100_MULTIPROCESSORS = card.multiprocessors
-    mosaic_utils._infer_arch = lambda: (card.major, 0)
-    mosaic_core._SMEM_SIZE_BOUND = card.shared_bytes
-    jax.devices()  # which loads the plugin
-    topology = topologies.get_topology_desc(
-        platform="cuda", target_config=describe(card), topology="1x1x1"
-    )
-    sharding = NamedSharding(Mesh(np.array(topology.devices), ("model",)), PartitionSpec())
+    sharding = NamedSharding(pretend(sys.argv[1], 1), PartitionSpec())
 
     def array(dtype, *shape):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)

@@ -1,0 +1,104 @@
+"""`python -m tests.support.absent_card.engine sm_120 kimi-k2.6 8` compiles an engine's programs.
+
+The preset and its drafter keep their widths, and have one layer of each kind. The engine holds
+shapes in place of arrays. It prints the Mosaic kernels of each kind of step, as JSON.
+"""
+
+import argparse
+import json
+import re
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+
+from kdtree_jax.config import EngineConfig
+from kdtree_jax.decode.weights import Weights
+from kdtree_jax.engine.buckets import Batch, Mode
+from kdtree_jax.engine.model_runner import ModelRunner
+from kdtree_jax.layers import moe
+from kdtree_jax.layers.parameter import named_parameters, sharding_of, with_values
+from kdtree_jax.layers.prepare import prepare_weights
+from kdtree_jax.loading.blueprint import ModelOptions
+from kdtree_jax.loading.device_memory import DeviceMemory
+from kdtree_jax.loading.locate import locate
+from tests.support.absent_card.cards import pretend
+
+_LAYERS = 2
+_KERNEL_NAME = re.compile(r'"mosaic_gpu\w*".*?op_name="[^"]*?(\w+)/mpmd_map"')
+_real_zeros = jnp.zeros
+
+
+class Placed(jax.ShapeDtypeStruct):
+    committed = True  # as an array on its devices is
+
+
+def zeros(shape, dtype=None, *, device=None):
+    return _real_zeros(shape, dtype) if device is None else Placed(shape, dtype, sharding=device)
+
+
+def write_short_configs(preset, folder):
+    target, drafter = (
+        json.loads((locate(f"preset:{name}").folder / "config.json").read_text())
+        for name in (preset, f"{preset}-dflash")
+    )
+    target.get("text_config", target)["num_hidden_layers"] = _LAYERS
+    drafter |= {"num_hidden_layers": _LAYERS, "num_target_layers": _LAYERS}
+    drafter["dflash_config"]["target_layer_ids"] = [0]
+    if "layer_types" in drafter:
+        drafter["layer_types"] = drafter["layer_types"][-_LAYERS:]
+    for name, config in ("model", target), ("draft_model", drafter):
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(config))
+    return {name: folder / name for name in ("model", "draft_model")}
+
+
+def prepared_shapes(blueprint, mesh):
+    empty = Weights(blueprint.target, blueprint.drafter, mesh, blueprint.stop_token_ids)
+    with mock.patch.object(moe, "_fits_bfloat16", lambda weight: True):  # as published routers do
+        weights = jax.eval_shape(lambda weights: prepare_weights(weights, mesh), empty)
+    shapes = {
+        name: Placed(weight.shape, weight.dtype, sharding=sharding_of(weight, mesh))
+        for name, weight in named_parameters(weights).items()
+    }
+    return with_values(weights, shapes)
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("card")
+    parser.add_argument("preset")
+    parser.add_argument("devices", type=int)
+    parser.add_argument("--context-parallel", action="store_true")
+    parser.add_argument("--capture-collectives", action="store_true")
+    args = parser.parse_args()
+
+    mesh = pretend(args.card, args.devices)
+    with tempfile.TemporaryDirectory() as folder:
+        options = ModelOptions(
+            **write_short_configs(args.preset, Path(folder)),
+            dtype="bfloat16",
+            tensor_parallel_size=args.devices,
+            context_parallel=args.context_parallel,
+        )
+        config = EngineConfig.make(
+            options,
+            max_model_len=8192,
+            capture_collectives=args.capture_collectives,
+            memory=DeviceMemory.named("96GiB"),
+        )
+    weights = prepared_shapes(config.blueprint, mesh)
+    with mock.patch.object(jnp, "zeros", zeros), mock.patch.object(ModelRunner, "rehearse"):
+        runner = config.make_runner(weights)
+        runner.prepare([Batch(1, Mode.SAMPLED), Batch(1, Mode.FULL, masked=True)])
+    kernels = defaultdict(set)
+    for step, program in runner.programs.compiled.items():
+        kernels[type(step).__name__].update(_KERNEL_NAME.findall(program.as_text()))
+    print(json.dumps(kernels, default=sorted))
+
+
+if __name__ == "__main__":
+    main()
