@@ -2,8 +2,6 @@
 
 import importlib.util
 import json
-import sys
-from subprocess import run
 
 import pytest
 
@@ -17,10 +15,7 @@ FUSED_KIMI = FUSED_PRODUCTS | {"absorb", "paged_attention", "route", "experts_ga
 
 
 def compile_for(module, *arguments):
-    command = [sys.executable, "-m", f"tests.support.absent_card.{module}", *arguments]
-    result = run(command, cwd=commands.ROOT, capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0, result.stderr[-3000:]
-    return result.stdout
+    return commands.python("-m", f"tests.support.absent_card.{module}", *arguments).stdout
 
 
 def engine_kernels(*arguments):
