@@ -22,7 +22,7 @@ class Share(NamedTuple):
 
     page_table: Int32[Array, "B P"]  # its own pages of each context, with no gaps
     lengths: Int32[Array, "B"]  # tokens in those
-    visibility: Bool[Array, "B Q Q"]
+    visibility: Bool[Array, "B shards*Q Q"]  # for each device's queries in turn
 
 
 class AttentionMetadata(NamedTuple):

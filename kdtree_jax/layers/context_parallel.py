@@ -5,8 +5,6 @@ are. MLA's cached keys carry their positions, so a device may attend to its page
 whole, shorter context.
 """
 
-from functools import reduce
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
@@ -14,7 +12,7 @@ from jaxtyping import Array, Float, Int32
 from kdtree_jax.layers.cache import NO_PAGE, AttentionMetadata, Cache, Pages, Share
 from kdtree_jax.layers.runtime import Runtime
 from pallas_kernels.attention.geometry import PAGE_SIZE, Geometry
-from pallas_kernels.attention.mergeable import Partial, merge_and_project, partial_attention
+from pallas_kernels.attention.mergeable import merge_and_project, partial_attention
 
 _GOLDEN_RATIO = 0x9E3779B9  # its fraction, times 2**32
 _COPIES = 4  # the queries and the partial results, each before and after its collective
@@ -56,13 +54,14 @@ def on_this_device(metadata: AttentionMetadata, runtime: Runtime) -> AttentionMe
     # Every device has the new tokens' entries. For each query, just one may count them.
     queries = jnp.arange(metadata.visibility.shape[1], dtype=jnp.int32)
     ours = queries % runtime.shards == runtime.shard_index()
-    share = Share(packed, tokens.sum(1, dtype=jnp.int32), metadata.visibility & ours[:, None])
+    visibility = jnp.tile(metadata.visibility & ours[:, None], (1, runtime.shards, 1))
+    share = Share(packed, tokens.sum(1, dtype=jnp.int32), visibility)
     return metadata._replace(page_table=page_table, share=share)
 
 
 def attend(
     q: Float[Array, "B Q heads width"],
-    kv: Float[Array, "B Q width"],
+    kv: Float[Array, "B Q+padding width"],
     pages: Pages,
     share: Share,
     value_up: Float[Array, "heads value kv_rank"],
@@ -70,19 +69,21 @@ def attend(
     runtime: Runtime,
 ) -> Float[Array, "B Q heads value"]:
     """Absorbed attention of this device's heads to every device's share, in two collectives."""
-    all_heads = jnp.moveaxis(runtime.all_gather(q), 0, 2)
-    partial = partial_attention(
-        lax.collapse(all_heads, 2, 4),
+    batch, nodes, heads, _ = q.shape
+    # Each device's queries stay together, so a single request's need no copy around a collective.
+    queries = lax.collapse(runtime.all_gather(q).swapaxes(0, 1), 1, 3)
+    part = partial_attention(
+        queries,
         kv,
         pages,
-        *share,
+        share.page_table,
+        share.lengths,
+        jnp.pad(share.visibility, [(0, 0), (0, 0), (0, kv.shape[1] - nodes)]),
         scale=geometry.scale,
         value_dim=geometry.value_dim,
         backend=runtime.kernel_backend,
     )
-    words = _to_words(partial).reshape(*all_heads.shape[:-1], -1)
-    received = runtime.all_to_all(jnp.moveaxis(words, 2, 0))
-    parts = _from_words(received, geometry.value_dim, q.dtype)
+    parts = runtime.all_to_all(part.reshape(batch, runtime.shards, nodes, heads, -1).swapaxes(0, 1))
     return merge_and_project(parts, value_up, backend=runtime.kernel_backend)
 
 
@@ -102,20 +103,3 @@ def copy_page(
     contents = jnp.stack([pages.at[source].get(mode="fill", fill_value=0) for pages in cache])
     layers = zip(cache, runtime.all_reduce(contents), strict=True)
     return tuple(pages.at[destination].set(page, mode="drop") for pages, page in layers)
-
-
-def _to_words(partial: Partial) -> Array:
-    """One array, so that one collective moves it. As integers, the bits arrive unchanged."""
-    width = 8 * partial.outputs.dtype.itemsize
-    word = jnp.dtype(f"uint{width}")
-    # Shifts, since a bitcast that changes the width would be a launch of its own.
-    bits = partial.log_sums.view(jnp.uint32)[..., None]
-    log_sums = [(bits >> shift).astype(word) for shift in range(0, 32, width)]
-    return jnp.concatenate([partial.outputs.view(word), *log_sums], -1)
-
-
-def _from_words(words: Array, value_dim: int, dtype: jnp.dtype) -> Partial:
-    shifts = enumerate(range(0, 32, 8 * dtype.itemsize), value_dim)
-    pieces = [words[..., column].astype(jnp.uint32) << shift for column, shift in shifts]
-    bits = reduce(jnp.bitwise_or, pieces)
-    return Partial(words[..., :value_dim].view(dtype), bits.view(jnp.float32))

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
+from kdtree_jax.layers import context_parallel
 from kdtree_jax.layers.cache import AttentionMetadata, Pages
 from kdtree_jax.layers.mla import PreparedMLA
 from kdtree_jax.layers.moe import MoE
@@ -96,7 +97,8 @@ def _attend(
     pages = metadata.write_ahead(pages, absorbed.entries)
     value_up = mla.value_up[...]
     if metadata.share is not None:  # a collective parts attention from the value projection
-        values = mla.absorbed_attention(absorbed.q, absorbed.entries, pages, metadata, value_up)
+        inputs = absorbed.q, absorbed.new_rows, pages, metadata.share, value_up
+        values = context_parallel.attend(*inputs, config.geometry, layer.runtime)
     else:
         values = latent.latent_attention(
             absorbed.q,

@@ -99,12 +99,20 @@ def grouped_attention(
 
 
 def check_context(
-    check: Arguments, dtype: DTypeLike, cache: Any, page_table: Any, lengths: Any, visibility: Any
+    check: Arguments,
+    dtype: DTypeLike,
+    cache: Any,
+    page_table: Any,
+    lengths: Any,
+    visibility: Any,
+    new: str = "Q",
 ) -> tuple[Array, ...]:
+    """`new` names the axis of the new entries."""
     cache = check.array("cache", cache, f"pages {PAGE_SIZE} W", dtype)
     page_table = check.integers("page_table", page_table, "B P")
     lengths = check.integers("lengths", lengths, "B")
-    return cache, page_table, lengths, check.array("visibility", visibility, "B Q Q", jnp.bool_)
+    visibility = check.array("visibility", visibility, f"B Q {new}", jnp.bool_)
+    return cache, page_table, lengths, visibility
 
 
 def _attend(op: str, backend: Backend, geometry: Geometry, q: Array, *inputs: Array) -> Array:

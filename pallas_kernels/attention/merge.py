@@ -4,6 +4,7 @@ Each split brings eight blocks, which share their unit's outputs out. So a unit 
 gets many blocks, and they all read about as much. A warp takes 32 columns of up to eight rows.
 """
 
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels import lanes
 from pallas_kernels.attention.geometry import NO_SCORE
+from pallas_kernels.attention.parts import TAIL, word_type
 from pallas_kernels.attention.plan import Plan, read_task
 from pallas_kernels.attention.products import ROWS
 from pallas_kernels.lanes import Real, Word
@@ -28,6 +30,8 @@ _BLOCKS_A_SPLIT = 8
 _WARP_COLUMNS = 4 * PIECE
 
 _Merged = tuple[list[Real], Real, Real]  # weighted columns, their weight, and its log2 scale
+# Of one row's split with this index: the log2 of its sum of weights, and eight of its columns.
+ReadSplit = Callable[[Word], tuple[Real, Piece]]
 
 
 class Splits(NamedTuple):
@@ -35,6 +39,16 @@ class Splits(NamedTuple):
 
     outputs: Float[Array, "blocks 64 value_dim"]  # each is normalised by its own sum of weights
     log2_sums: Float32[Array, "blocks 64"]
+
+    def reader(self, start: Word, column: Word) -> ReadSplit:
+        """Inside a kernel, for the row whose first split is the row `start` of the outputs."""
+
+        def read(index: Word) -> tuple[Real, Piece]:
+            place = start + index * ROWS
+            [log2_sum] = lanes.read_reals(self.log2_sums, place)
+            return log2_sum, read_piece(self.outputs, place * self.outputs.shape[-1] + column)
+
+        return read
 
 
 def merge_splits(
@@ -48,11 +62,19 @@ def merge_splits(
     return out.swapaxes(1, 2).reshape(batch, nodes, -1, value_dim)
 
 
-@partial(jax.jit, static_argnames=("shape", "group"))
-def merge(splits: Splits, tasks: Array, *, shape: tuple[int, int, int], group: int) -> Array:
+@partial(jax.jit, static_argnames=("shape", "group", "as_part"))
+def merge(
+    splits: Splits, tasks: Array, *, shape: tuple[int, int, int], group: int, as_part: bool = False
+) -> Array:
+    """Returns the outputs, or a packed `Part`."""
+    width = splits.outputs.shape[-1]
+    dtype = splits.outputs.dtype
+    if as_part:
+        width += TAIL
+        dtype = word_type(dtype)
     return lanes.kernel(
         partial(_merge_kernel, group),
-        out_type=jax.ShapeDtypeStruct((*shape, splits.outputs.shape[-1]), splits.outputs.dtype),
+        out_type=jax.ShapeDtypeStruct((*shape, width), dtype),
         scratch_types=[],
         grid=(len(tasks), _BLOCKS_A_SPLIT),
         grid_names=("task", "block"),
@@ -61,7 +83,8 @@ def merge(splits: Splits, tasks: Array, *, shape: tuple[int, int, int], group: i
 
 
 def _merge_kernel(group: int, splits: Splits, tasks: Any, out: Any) -> None:
-    _, nodes, heads, value_dim = out.shape
+    _, nodes, heads, width = out.shape
+    value_dim = splits.outputs.shape[-1]
     task = read_task(tasks, lax.axis_index("task"))
     unit = task.unit
     count = jnp.where(task.tiles > 0, task.splits, 0)
@@ -86,11 +109,15 @@ def _merge_kernel(group: int, splits: Splits, tasks: Any, out: Any) -> None:
             row = (lax.div(warp, warps_a_row) << log2_rows) + (slot & ((1 << log2_rows) - 1))
             column = lax.rem(warp, warps_a_row) * _WARP_COLUMNS + (thread & 3) * PIECE
             start = task.first_split * ROWS + jnp.minimum(row, rows - 1)
-            piece = merge_piece(splits, start, column, count, count, log2_rows, at_once)
+            read = splits.reader(start, column)
+            log2_sum, piece = merge_piece(read, count, count, log2_rows, at_once)
             node, member = lax.div(first_row + row, group), lax.rem(first_row + row, group)
             vector = (request * nodes + node) * heads + kv_head * group + member
             live = (row < rows) & (slot >> log2_rows == 0)
-            lanes.write(out, vector * value_dim + column, piece, live)
+            lanes.write(out, vector * width + column, piece, live)
+            if width > value_dim:
+                tail = [log2_sum, *[lanes.each(0, jnp.float32)] * (len(piece) - 1)]
+                lanes.write(out, vector * width + value_dim, tail, live & (column == 0))
 
     pl.when((count > 0) & (count <= _FEW_SPLITS))(lambda: run(_FEW_SPLITS, 3))
     log2_rows = sum((count <= AT_ONCE << bit).astype(jnp.int32) for bit in range(3))
@@ -98,28 +125,23 @@ def _merge_kernel(group: int, splits: Splits, tasks: Any, out: Any) -> None:
 
 
 def merge_piece(
-    splits: Splits,
-    start: Word,
-    column: Word,
-    count: Word | Array,
-    most: Array,
+    read: ReadSplit,
+    count: Word | Array | int,
+    most: Array | int,
     log2_rows: Array | int,
     at_once: int = AT_ONCE,
-) -> Piece:
-    """Eight columns of the row `start` of the outputs, merged with its next `count - 1` splits.
+) -> tuple[Real, Piece]:
+    """Merges what `read` gives for a row's `count` splits.
 
     Slots of a warp that are a multiple of `1 << log2_rows` apart have the same row, and take its
     splits in turn. `most` is the largest count in the block.
     """
     shares = SLOTS >> log2_rows
     share = ((lanes.thread_ids() >> 2) & (SLOTS - 1)) >> log2_rows
-    width = splits.outputs.shape[-1]
 
     def include(step: Array, merged: _Merged) -> _Merged:
         indices = [share + (step * at_once + i) * shares for i in range(at_once)]
-        places = [start + jnp.minimum(index, count - 1) * ROWS for index in indices]
-        logs = [lanes.read_reals(splits.log2_sums, place)[0] for place in places]
-        pieces = [read_piece(splits.outputs, place * width + column) for place in places]
+        logs, pieces = zip(*(read(jnp.minimum(index, count - 1)) for index in indices), strict=True)
         columns, weight, largest = _rescaled(merged, reduce(jnp.maximum, logs, merged[2]))
         factors = [
             jnp.where(index < count, jnp.exp2(log - largest), 0)
@@ -140,10 +162,11 @@ def merge_piece(
     empty = [zero] * PIECE, zero, lanes.each(NO_SCORE, jnp.float32)
     steps = (lax.div(most - 1, at_once) >> (3 - log2_rows)) + 1
     merged = lax.fori_loop(0, steps, include, empty)
-    columns, weight, _ = _rescaled(merged, across_shares(jnp.maximum, merged[2]))
-    factor = lanes.reciprocal(across_shares(jnp.add, weight))
+    columns, weight, largest = _rescaled(merged, across_shares(jnp.maximum, merged[2]))
+    weight = across_shares(jnp.add, weight)
+    factor = lanes.reciprocal(weight)
     columns = [across_shares(jnp.add, total) * factor for total in columns]
-    return list(map(lanes.pack, columns[::2], columns[1::2]))
+    return largest + jnp.log2(weight), list(map(lanes.pack, columns[::2], columns[1::2]))
 
 
 def _rescaled(merged: _Merged, largest: Real) -> _Merged:

@@ -44,11 +44,11 @@ def attend(
 @partial(jax.jit, static_argnames=("geometry", "card"))
 def attend_in_splits(
     q: Float[Array, "B Q H key_dim"],
-    new_rows: Float[Array, "B Q+padding W"],
+    new_rows: Float[Array, "B N+padding W"],
     cache: Float[Array, "pages 64 W"],
     page_table: Int32[Array, "B P"],
     lengths: Int32[Array, "B"],
-    visibility: Bool[Array, "B Q Q"],
+    visibility: Bool[Array, "B Q N"],
     depths: Int32[Array, "B Q"],
     *,
     geometry: Geometry,
@@ -81,7 +81,7 @@ def attend_in_splits(
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
     )(
         q_rows,
-        _pad(new_rows, 1, products.keys if nodes > products.keys else BAND),
+        _pad(new_rows, 1, products.keys if new_rows.shape[1] > products.keys else BAND),
         cache,
         page_table,
         plan.tasks,

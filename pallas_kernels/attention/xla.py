@@ -29,11 +29,11 @@ def attend(*inputs: Array, geometry: Geometry) -> Float[Array, "B Q H value_dim"
 @partial(jax.jit, static_argnames="geometry")
 def attend_with_log_sums(
     q: Float[Array, "B Q H key_dim"],
-    new_rows: Float[Array, "B Q W"],
+    new_rows: Float[Array, "B N W"],
     cache: Float[Array, "pages 64 W"],
     page_table: Int32[Array, "B P"],
     lengths: Int32[Array, "B"],
-    visibility: Bool[Array, "B Q Q"],
+    visibility: Bool[Array, "B Q N"],
     depths: Int32[Array, "B Q"],
     *,
     geometry: Geometry,

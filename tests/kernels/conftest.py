@@ -47,8 +47,8 @@ def backend(request, monkeypatch):
     monkeypatch.setattr(plgpu, "wgmma", _wgmma)
     # Attention's first kernel is interpreted, and the one after it has inline PTX.
     monkeypatch.setattr(merge, "merge", lanes.emulated()(merge.merge))
-    for module in latent, mergeable:
-        monkeypatch.setattr(module, "unabsorb", lanes.emulated()(module.unabsorb))
+    monkeypatch.setattr(latent, "unabsorb", lanes.emulated()(latent.unabsorb))
+    monkeypatch.setattr(mergeable, "unabsorb_parts", lanes.emulated()(mergeable.unabsorb_parts))
     with plgpu.force_gpu_interpret_mode():
         yield request.param
 

@@ -1,9 +1,9 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention.mergeable import Partial, merge_and_project, partial_attention
+from pallas_kernels.attention.mergeable import merge_and_project, partial_attention
+from pallas_kernels.attention.parts import Part
 from ref import fixtures
 from ref.attention import verify_log_sums
 from tests.support import bundles
@@ -22,10 +22,10 @@ def run(bundle, backend, dtype=jnp.bfloat16):
 
 
 def assert_right(bundle, backend):
-    outputs, log_sums = run(bundle, backend)
+    outputs, log2_sums = Part.unpack(run(bundle, backend), jnp.bfloat16)
     expected = verify_log_sums(**{name: array for name, array in bundle.items() if name != "out"})
     assert bundles.relative_error(outputs, bundle["out"]) < BF16_TOLERANCE
-    np.testing.assert_allclose(log_sums, expected, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(log2_sums * np.log(2), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["verify_split", "verify_two_tiles"])
@@ -33,8 +33,26 @@ def test_bundle(name, backend):
     assert_right(bundles.read(name), backend)
 
 
-def test_all_of_kimis_heads_fill_a_tile_for_each_node(backend):
-    assert_right(fixtures.verify_bundle(np.random.RandomState(0), [330], 1, 64, 64), backend)
+def by_device(bundle):
+    """As the split cache asks: the queries of eight devices, one device after another."""
+
+    def regrouped(array):
+        batch, nodes, _, width = array.shape
+        by_device = array.reshape(batch, nodes, 8, -1, width).swapaxes(1, 2)
+        return by_device.reshape(batch, 8 * nodes, -1, width)
+
+    visibility = np.tile(bundle["visibility"], (1, 8, 1))
+    return (
+        bundle
+        | {name: regrouped(bundle[name]) for name in ("q", "out")}
+        | {"visibility": visibility}
+    )
+
+
+@pytest.mark.parametrize("length", [5, 330])
+def test_the_queries_of_eight_devices_see_one_tree(length, backend):
+    bundle = fixtures.verify_bundle(np.random.RandomState(0), [length], 1, 64, 64)
+    assert_right(by_device(bundle), backend)
 
 
 @pytest.mark.gpu
@@ -43,9 +61,8 @@ def test_all_of_kimis_heads_fill_a_tile_for_each_node(backend):
 def test_one_devices_share_at_kimis_size(lengths, budget, wgmma, without_wgmma):
     if not wgmma:
         without_wgmma()
-    assert_right(
-        fixtures.verify_bundle(np.random.RandomState(0), lengths, budget, 64, 512), "mosaic"
-    )
+    bundle = fixtures.verify_bundle(np.random.RandomState(0), lengths, budget, 64, 512)
+    assert_right(by_device(bundle), "mosaic")
 
 
 def test_the_context_the_tree_and_nothing_merge_into_the_whole(backend):
@@ -57,8 +74,7 @@ def test_the_context_the_tree_and_nothing_merge_into_the_whole(backend):
     parts = [run(bundle | less, backend) for less in (no_tree, no_context, no_tree | no_context)]
 
     def merged(*parts):
-        stacked = jax.tree.map(lambda *each: jnp.stack(each), *parts)
-        return merge_and_project(stacked, jnp.bfloat16(value_up), backend=backend)
+        return merge_and_project(jnp.stack(parts), jnp.bfloat16(value_up), backend=backend)
 
     expected = np.einsum("bqhc,hdc->bqhd", bundle["out"], value_up)
     assert bundles.relative_error(merged(*parts), expected) < BF16_TOLERANCE
@@ -70,6 +86,8 @@ def test_the_context_the_tree_and_nothing_merge_into_the_whole(backend):
     "shape",
     [
         (8, 3, 3, 8, 128),
+        (3, 1, 1, 2, 128),
+        (16, 3, 6, 1, 128),
         *(pytest.param((8, *rows, 8, 512), marks=pytest.mark.gpu) for rows in [(1, 1), (8, 8)]),
     ],
 )
@@ -79,6 +97,6 @@ def test_the_parts_of_several_requests_merge(shape, backend):
     value_up = rng.randint(-8, 9, (shape[3], 16, shape[4]))
     weights = np.exp(log_sums - np.logaddexp.reduce(log_sums))
     expected = np.einsum("pbqh,pbqhc,hdc->bqhd", weights, outputs, value_up, optimize=True)
-    parts = Partial(jnp.bfloat16(outputs), jnp.float32(log_sums))
+    parts = Part(jnp.bfloat16(outputs), jnp.float32(log_sums / np.log(2))).pack()
     out = merge_and_project(parts, jnp.bfloat16(value_up), backend=backend)
     assert bundles.relative_error(out, expected) < BF16_TOLERANCE

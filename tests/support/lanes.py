@@ -43,7 +43,7 @@ class _AtClusterBarrier(Exception):
 
 
 def _poisoned(kind):
-    poison = -(2**30) if jnp.issubdtype(kind.dtype, jnp.integer) else np.nan
+    poison = np.iinfo(kind.dtype).min // 2 if jnp.issubdtype(kind.dtype, jnp.integer) else np.nan
     return Ref(np.full(kind.shape, poison, kind.dtype))
 
 
