@@ -22,10 +22,6 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
 }
 
 
-# Kernels that do not depend on each other run at once. They cannot share buffers then.
-_CONCURRENT = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
-
-
 # XLA's usual list, and the collectives. Its own all-reduce kernel cannot be captured.
 _CAPTURED_COLLECTIVES = {
     "xla_gpu_enable_command_buffer": (
@@ -36,15 +32,10 @@ _CAPTURED_COLLECTIVES = {
 
 
 class GpuOptions(NamedTuple):
-    concurrent: bool = False
     capture_collectives: bool = False
 
     def for_xla(self) -> dict[str, Any]:
-        return (
-            GPU_COMPILER_OPTIONS
-            | (_CONCURRENT if self.concurrent else {})
-            | (_CAPTURED_COLLECTIVES if self.capture_collectives else {})
-        )
+        return GPU_COMPILER_OPTIONS | (_CAPTURED_COLLECTIVES if self.capture_collectives else {})
 
 
 def start_compiling(

@@ -13,20 +13,15 @@ from jaxtyping import Array, Int32
 
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine.compile.compiler import GpuOptions, start_compiling
-from kdtree_jax.engine.masked_steps import DraftStep, MaskedStep, Step, VerifyStep
+from kdtree_jax.engine.masked_steps import DraftStep, Step, VerifyStep
 from kdtree_jax.engine.packing import Packing, pack
 from kdtree_jax.engine.steps import DecodeStep, PrefillStep
-
-# Such a round's kernels leave most of a GPU idle, and their buffers are small. With one node, the
-# host takes longer to launch concurrent graphs than the device takes to run them.
-_FEW_NODES = range(2, 65)
 
 
 class Programs:
     def __init__(self, weights: Weights, *, capture_collectives: bool) -> None:
         self.compiled: dict[Step, Compiled] = {}
-        self._on_gpu = weights.on_gpu
-        self._capture_collectives = capture_collectives
+        self._gpu = GpuOptions(capture_collectives) if weights.on_gpu else None
         self._replicated = NamedSharding(weights.mesh, PartitionSpec())
         self.set_weights(weights)
         self._last_sent: tuple[np.ndarray, Array] | None = None
@@ -42,14 +37,13 @@ class Programs:
         """Starts compiling for a state and inputs like these. The result belongs in `compiled`."""
         state_shapes = self._shapes(state)
         state_shardings = jax.tree.map(lambda shape: shape.sharding, state_shapes)
-        gpu = GpuOptions(_nodes(step) in _FEW_NODES, self._capture_collectives)
         return start_compiling(
             _run,
             (self._structure, step, Packing.of(inputs)),
             (self._shapes(self._arrays_for(step)), state_shapes, self._shapes(pack(inputs))),
             donated=(1,),
             out_shardings=(state_shardings, self._replicated),
-            gpu=gpu if self._on_gpu else None,
+            gpu=self._gpu,
         )
 
     def run(self, step: Step, state: Any, inputs: Any) -> tuple[Any, Any]:
@@ -82,12 +76,6 @@ class Programs:
 
 def _is_in_a_layer(path: jax.tree_util.KeyPath) -> bool:
     return jax.tree_util.keystr(path[:2], simple=True, separator=".") == "target.layers"
-
-
-def _nodes(step: Step) -> int:
-    if isinstance(step, DecodeStep):
-        return step.batch.size * (step.shape.budget + 1)
-    return step.size * (step.shape.budget + 1) if isinstance(step, MaskedStep) else 0
 
 
 def _run(
