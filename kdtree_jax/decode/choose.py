@@ -17,7 +17,7 @@ def choose_tokens(
     positions: Int32[Array, "B Q"],
     rows: Rows,
     tree: Tree | None = None,
-    barred: Int32[Array, "B Q words"] | None = None,
+    barred: Int32[Array, "B #Q words"] | None = None,
 ) -> Choice:
     """`positions` are the chosen tokens' own. Code for settings that `rows` lacks is left out."""
     runtime = target.runtime

@@ -100,7 +100,7 @@ def _round(
     out = verify(weights, caches, live, tree)
     with jax.named_scope("verify"):
         positions = live.rows.lengths[:, None] + tree.node_depths + 1
-        choice = choose_tokens(weights.target, out.hidden, positions, rows, tree)
+        choice = choose_tokens(weights.target, out.hidden, positions, rows, tree, rows.barred)
     per_node = choice, out.kv, out.taps
     return accept_and_commit(shape, weights, caches, rows, live.running, tree, per_node, postponed)
 

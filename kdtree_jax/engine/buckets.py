@@ -18,6 +18,8 @@ GPU_PREFILL_SIZES = 128, 512, 1024, 2048
 CPU_PREFILL_SIZES = (128,)
 # A larger round is bound by arithmetic, so doubling its trees cannot pay.
 _MOST_USEFUL_NODES = 1024
+# A wider batch's round hides its dispatches, and its masks are seldom all steady.
+_MOST_ROWS_TO_HOLD_MASKS = 8
 
 
 def gpu_budgets(depth: int) -> tuple[int, ...]:
@@ -123,6 +125,11 @@ class Buckets:
     def masked_shape(self) -> TreeShape:
         """Rounds under a grammar have only the smallest tree, which keeps their programs few."""
         return self.shapes[:2][-1]
+
+    def holds_masks(self, batch: Batch) -> bool:
+        """Whether it also has a step of several rounds, for when its masks are steady."""
+        several_rounds = self.rounds.at(self.masked_shape.budget) > 1
+        return batch.masked and several_rounds and batch.size <= _MOST_ROWS_TO_HOLD_MASKS
 
     def tiles_for(self, live: int) -> int:
         return next(tiles for tiles in self.prefill_tiles if tiles >= live)

@@ -74,6 +74,14 @@ class CompileQueue:
             threads.shutdown(wait=False, cancel_futures=True)
 
 
+def catch_up(sequence: Sequence) -> Matcher:
+    """Its matcher, after all the output that the host has read."""
+    matcher = sequence.matcher
+    assert matcher is not None
+    matcher.extend(sequence.token_ids[sequence.prompt_length + matcher.length :])
+    return matcher
+
+
 def no_masks(size: int, nodes: int, vocab_size: int) -> Masks:
     barred: Any = np.zeros((size, nodes, mask_bytes(vocab_size) // 4), np.int32)
     reached: Any = np.ones((size, nodes), bool)
@@ -99,6 +107,7 @@ def tree_masks(
     the same, and only come later.
     """
     masks: Any = no_masks(len(trees), trees.shape[2], vocab_size)
+    masks.reached[[row not in live for row in range(len(trees))]] = False  # it may be rewound
     constrained = {row: sequence for row, sequence in live.items() if sequence.matcher}
     led = False
 
@@ -149,11 +158,11 @@ def _mask_row(
     sequence: Sequence, masks: Any, row: int, tree: np.ndarray, goes_on: Callable[[int], bool]
 ) -> int:
     """Masks nodes for as long as `goes_on(count)`, and returns their count."""
-    matcher = sequence.matcher
-    assert matcher is not None
-    matcher.extend(sequence.token_ids[sequence.prompt_length + matcher.length :])
+    matcher = catch_up(sequence)
     with closing(matcher.walk(*tree.tolist())) as nodes:
         for count, (node, allowed) in enumerate(nodes, 1):
+            if node == 0:
+                sequence.mask_run.see(allowed, matcher.length, free=matcher.free)
             np.invert(allowed.view(np.int32), out=masks.barred[row, node])
             masks.reached[row, node] = True
             if not goes_on(count):

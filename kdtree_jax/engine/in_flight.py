@@ -14,22 +14,23 @@ from kdtree_jax.engine.delta import Delta
 from kdtree_jax.engine.report import Reports, RowReport, StepReport, read_scores
 from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.layers.embed_head import Scores
+from kdtree_jax.text.grammar.matcher import Mask
 
 
 class Member(NamedTuple):
     """A sequence as it was when a step took it along."""
 
     sequence: Sequence
-    preemptions: int
+    restarts: int
 
     @classmethod
     def of(cls, sequence: Sequence) -> "Member":
-        return cls(sequence, sequence.preemptions)
+        return cls(sequence, sequence.restarts)
 
     @property
     def stayed(self) -> bool:
-        """If it has ended or was preempted since, that step's result is of no use."""
-        return self.sequence.slot is not None and self.sequence.preemptions == self.preemptions
+        """If it has ended or restarted since, that step's result is of no use."""
+        return self.sequence.slot is not None and self.sequence.restarts == self.restarts
 
 
 def staying(members: list[Member]) -> dict[int, Sequence]:
@@ -61,12 +62,12 @@ class SentRounds(NamedTuple):
     choice: TreeChoice
     workload: Workload | None  # None if `auto` did not choose this step
     trees: RoundResult | None
+    held: dict[int, Mask] | None = None  # by row
 
-    def rows(
-        self, report: StepReport, seconds: float
+    def deltas(
+        self, rows: list[RowReport], seconds: float
     ) -> Iterator[tuple[Sequence, RowReport, Delta]]:
         """Each delta has only what describes the rounds."""
-        rows = report.rows()
         trees = jax.device_get(self.trees)
         for row, sequence in staying(self.members).items():
             ran = [index for index, count in enumerate(rows[row].counts) if count]

@@ -22,6 +22,7 @@ from kdtree_jax.engine.batching import BatchPolicy
 from kdtree_jax.engine.buckets import Batch, Mode
 from kdtree_jax.engine.delta import Delta, NonFiniteLogitsError
 from kdtree_jax.engine.grammars import CompileQueue, Decide, tree_masks
+from kdtree_jax.engine.held_masks import cut_at_misses, masks_to_hold, may_hold
 from kdtree_jax.engine.in_flight import Member, SentPrefill, SentRounds, staying
 from kdtree_jax.engine.model_runner import ModelRunner
 from kdtree_jax.engine.pipeline import Pipeline
@@ -140,7 +141,9 @@ class EngineLoop:
     def _send(self, plan: StepPlan, was_idle: bool) -> None:
         for start in plan.starts:
             self._tuner.start(start.sequence.held_slot)
-        batch, choice = _from_json(self._decide(partial(self._choose, plan.decodes, was_idle)))
+        batch, choice, holds = _from_json(
+            self._decide(partial(self._choose, plan.decodes, was_idle))
+        )
         scoring = any(sequence.tokens_to_score(page) for sequence, page in plan.tiles)
         if batch not in self.runner.ready or (scoring and not self.runner.can_score):
             # A step that ended while this compiles would seem to have taken no time.
@@ -148,13 +151,15 @@ class EngineLoop:
             self.runner.prepare([batch], scoring=scoring)
         if plan.tiles:
             self._pipeline.dispatch(partial(self._send_prefill, plan, batch.mode, scoring))
-        if plan.decodes and batch.masked:
+        if plan.decodes and holds:
+            self._pipeline.dispatch(partial(self._send_holding_rounds, plan.decodes, batch))
+        elif plan.decodes and batch.masked:
             self._send_masked_round(plan.decodes, batch)
         elif plan.decodes:
             self._pipeline.dispatch(partial(self._send_rounds, plan.decodes, batch, choice))
 
     def _choose(self, decodes: list[Sequence], was_idle: bool) -> list[Any]:
-        """The batch and the trees, as JSON. Measured times decide these."""
+        """The batch, the trees and whether to hold masks, as JSON. Measured times decide these."""
         batch = self._batches.choose(self.scheduler.running, len(decodes), was_idle=was_idle)
         offered = [shape.budget for shape in self.runner.buckets.shapes_for(batch.size)]
         choice = TreeChoice(offered[0])
@@ -164,7 +169,8 @@ class EngineLoop:
             workload = _workload(batch, decodes)
             choice = self._tuner.choose(workload, offered, left, others_wait=others_wait)
         prices = None if choice.prices is None else choice.prices.tolist()
-        return [*batch, choice.budget, prices, choice.trial]
+        holds = self.runner.buckets.holds_masks(batch) and may_hold(decodes)
+        return [*batch, choice.budget, prices, choice.trial, holds]
 
     def _is_tuned(self, batch: Batch) -> bool:
         return len(self.runner.buckets.shapes) > 1 and not batch.masked
@@ -192,6 +198,15 @@ class EngineLoop:
             sequence.passes_in_flight += step.rounds
         workload = _workload(batch, decodes) if self._is_tuned(batch) else None
         return SentRounds(reports, list(map(Member.of, decodes)), choice, workload, trees)
+
+    def _send_holding_rounds(self, decodes: list[Sequence], batch: Batch) -> SentRounds:
+        step = self.runner.decode_step(batch, self.runner.buckets.masked_shape)
+        held = masks_to_hold(decodes)
+        reports, trees = self.runner.decode_holding(decodes, step, held)
+        for sequence in decodes:
+            sequence.passes_in_flight += step.rounds
+        members = list(map(Member.of, decodes))
+        return SentRounds(reports, members, TreeChoice(step.shape.budget), None, trees, held)
 
     def _send_masked_round(self, decodes: list[Sequence], batch: Batch) -> None:
         """The masks need every earlier token, so the host catches up during the verify pass."""
@@ -235,10 +250,16 @@ class EngineLoop:
             return
         report = StepReport(sent.result)
         self._learn(sent, report.outcomes(list(live)), list(live.values()), seconds)
-        for sequence, row, rounds in sent.rows(report, seconds):
+        rows = report.rows()
+        missed = cut_at_misses(live, rows, sent.held or {})
+        for sequence, row, rounds in sent.deltas(rows, seconds):
             sequence.passes_in_flight -= len(row.counts)
             sequence.rounds += len(rounds.round_counts)
             self._record(sequence, row, rounds)
+        for sequence in missed:
+            sequence.rewinds += 1
+            sequence.passes_in_flight = 0
+            self.runner.rewind(sequence)
 
     def _learn(
         self, sent: SentRounds, outcomes: RoundOutcomes, live: list[Sequence], seconds: float
@@ -304,10 +325,10 @@ class EngineLoop:
         return time.perf_counter() - self.runner.compile_seconds
 
 
-def _from_json(decision: list[Any]) -> tuple[Batch, TreeChoice]:
-    size, mode, masked, budget, prices, trial = decision
+def _from_json(decision: list[Any]) -> tuple[Batch, TreeChoice, bool]:
+    size, mode, masked, budget, prices, trial, holds = decision
     prices = None if prices is None else np.array(prices, np.float32)
-    return Batch(size, Mode(mode), masked), TreeChoice(budget, prices, trial)
+    return Batch(size, Mode(mode), masked), TreeChoice(budget, prices, trial), holds
 
 
 def _workload(batch: Batch, decodes: list[Sequence]) -> Workload:

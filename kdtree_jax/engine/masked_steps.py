@@ -26,6 +26,7 @@ from kdtree_jax.engine.steps import (
     DecodeStep,
     DeviceState,
     PrefillStep,
+    RewindStep,
     ScoreStep,
     StartStep,
     gather_rows,
@@ -169,4 +170,4 @@ class CommitStep:
 
 
 MaskedStep = DraftStep | VerifyStep | CommitStep
-Step = PrefillStep | ScoreStep | CopyStep | StartStep | DecodeStep | MaskedStep
+Step = PrefillStep | ScoreStep | CopyStep | StartStep | DecodeStep | RewindStep | MaskedStep

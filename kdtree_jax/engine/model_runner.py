@@ -37,11 +37,13 @@ from kdtree_jax.engine.steps import (
     DecodeStep,
     DeviceState,
     PrefillStep,
+    RewindStep,
     ScoreStep,
     StartStep,
 )
 from kdtree_jax.layers.parameter import named_parameters, with_values
 from kdtree_jax.text.grammar.compiler import GrammarCompiler
+from kdtree_jax.text.grammar.matcher import Mask
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
 _MASKED_START = StartStep(Mode.FULL, masked=True)  # one program serves every mode
@@ -89,6 +91,8 @@ class ModelRunner:
             steps += map(ScoreStep, self.buckets.prefill_tiles)
         for batch in batches:
             steps.append(StartStep(batch.mode))
+            if self.buckets.holds_masks(batch):
+                steps += [self.decode_step(batch, self.buckets.masked_shape), RewindStep()]
             if batch.masked:
                 steps += [_MASKED_START, *self._masked_steps(batch)]
             else:
@@ -155,9 +159,15 @@ class ModelRunner:
         step: DecodeStep,
         prices: Float32[Any, "rows Q"] | None = None,
     ) -> tuple[Reports, RoundResult | None]:
-        reports, trees = self.run(step, self.inputs.priced_rows(sequences, step, prices))
-        reports.copy_to_host_async()
-        return reports, trees
+        return self._run_rounds(step, self.inputs.priced_rows(sequences, step, prices))
+
+    def decode_holding(
+        self, sequences: list[Sequence], step: DecodeStep, held: dict[int, Mask]
+    ) -> tuple[Reports, RoundResult | None]:
+        return self._run_rounds(step, self.inputs.holding_rows(sequences, step.batch.size, held))
+
+    def rewind(self, sequence: Sequence) -> None:
+        self.run(RewindStep(), self.inputs.rewind(sequence))
 
     def draft_and_verify(self, rows: BatchRows, batch: Batch) -> jax.Array:
         """Returns the trees, which are ready long before the verify pass is done."""
@@ -171,13 +181,11 @@ class ModelRunner:
         self, rows: BatchRows, batch: Batch, masks: Masks
     ) -> tuple[Reports, RoundResult | None]:
         """Ends the round that `draft_and_verify` began."""
-        reports, trees = self.run(self._masked_steps(batch)[-1], (rows, masks))
-        reports.copy_to_host_async()
-        return reports, trees
+        return self._run_rounds(self._masked_steps(batch)[-1], (rows, masks))
 
     def decode_step(self, batch: Batch, shape: TreeShape) -> DecodeStep:
         rounds = self.buckets.rounds.at(shape.budget)
-        cuts = bool(shape.budget and self.buckets.expert_share)
+        cuts = bool(shape.budget and self.buckets.expert_share and not batch.masked)
         return DecodeStep(batch, shape, rounds, self._with_trees, cuts)
 
     def run(self, step: Step, inputs: Any) -> Any:
@@ -218,6 +226,11 @@ class ModelRunner:
     def release(self) -> None:
         """Lets go of the device's memory, though others may still hold the runner."""
         del self.state, self.weights, self.programs, self._workspaces
+
+    def _run_rounds(self, step: Step, inputs: Any) -> tuple[Reports, RoundResult | None]:
+        reports, trees = self.run(step, inputs)
+        reports.copy_to_host_async()
+        return reports, trees
 
     def _masked_steps(self, batch: Batch) -> tuple[DraftStep, VerifyStep, CommitStep]:
         shape = self.buckets.masked_shape

@@ -61,6 +61,12 @@ class RowReport(NamedTuple):
     tokens: list[int]
     scores: Int32[np.ndarray, "tokens 1+2*K"]  # for `read_scores`
 
+    def cut(self, tokens: int) -> "RowReport":
+        """As if it had stalled after so many tokens."""
+        ends = np.minimum(np.cumsum(self.counts), tokens)
+        counts = np.diff(ends, prepend=0).tolist()
+        return RowReport(Status.RUNNING, counts, self.tokens[:tokens], self.scores[:tokens])
+
 
 class StepReport:
     """Reads all passes at once. Row by row and round by round, the host could not keep up."""

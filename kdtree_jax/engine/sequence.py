@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.engine.mask_run import MaskRun
 from kdtree_jax.engine.prefix_cache import first_hash, next_hash
 from kdtree_jax.layers.cache import pages_for
 from kdtree_jax.text.grammar.grammar import GrammarError
@@ -23,6 +24,8 @@ class Sequence:
     # If it has a grammar:
     matcher: Matcher | None = None  # it catches up with `token_ids` when a mask is due
     mask_seconds: float = 0.0  # the time that it has left for masks
+    mask_run: MaskRun = field(default_factory=MaskRun)
+    rewinds: int = 0  # after a held mask was wrong
     grammar_error: GrammarError | None = None
 
     # While it runs:
@@ -50,6 +53,11 @@ class Sequence:
     def held_slot(self) -> int:
         assert self.slot is not None
         return self.slot
+
+    @property
+    def restarts(self) -> int:
+        """Each makes the steps in flight useless to it."""
+        return self.preemptions + self.rewinds
 
     @property
     def output_length(self) -> int:

@@ -11,6 +11,7 @@ from kdtree_jax.decode.packed_prefill import Tiles
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.setting_checks import MAX_BIASES
 from kdtree_jax.decode.state import Rows, Status, edits_of, sampler_of
+from kdtree_jax.engine.buckets import Batch
 from kdtree_jax.engine.grammars import no_masks, start_mask
 from kdtree_jax.engine.masked_steps import CommitStep, DraftStep, Step, VerifyStep
 from kdtree_jax.engine.plan import Start, Tile
@@ -22,10 +23,13 @@ from kdtree_jax.engine.steps import (
     NewRow,
     PageCopy,
     PrefillStep,
+    Rewind,
+    RewindStep,
     ScoreStep,
     StartStep,
 )
 from kdtree_jax.layers.cache import NO_PAGE, pages_for
+from kdtree_jax.text.grammar.matcher import Mask
 from pallas_kernels.attention.geometry import PAGE_SIZE
 from pallas_kernels.trees import PAD
 
@@ -52,6 +56,10 @@ class StepInputs:
                 return new._replace(barred=no_masks(1, 1, self.vocab_size).barred)
             case StartStep():
                 return self.new_row(Start(_NOBODY, tile=0))
+            case RewindStep():
+                return self.rewind(_NOBODY)
+            case DecodeStep(batch=Batch(masked=True)):
+                return self.holding_rows([], step.batch.size, {})
             case DecodeStep():
                 return self.priced_rows([], step, None)
             case DraftStep() | VerifyStep():
@@ -94,6 +102,18 @@ class StepInputs:
         padded[: len(sequences)] = 0 if prices is None else prices
         return rows._replace(prices=padded)
 
+    def holding_rows(
+        self, sequences: list[Sequence], size: int, held: dict[int, Mask]
+    ) -> BatchRows:
+        barred: Any = no_masks(size, 1, self.vocab_size).barred
+        for row, allowed in held.items():
+            barred[row, 0] = ~allowed.view(np.int32)
+        return self.batch_rows(sequences, size)._replace(barred=barred)
+
+    def rewind(self, sequence: Sequence) -> Rewind:
+        """To the tokens that the host has."""
+        return Rewind(self._slot_of(sequence), _array([sequence.output_length]))
+
     def new_row(self, start: Start) -> NewRow:
         sequence = start.sequence
         tokens: Any = np.zeros((1, self.max_model_len), np.int32)
@@ -116,8 +136,10 @@ class StepInputs:
             sampler=_as_one_row(sampler_of(sequence.params, np)),
             edits=_as_one_row(edits),
         )
-        slot = self.slots if sequence.slot is None else sequence.slot
-        return NewRow(_array([slot]), _array([start.tile]), row, barred)
+        return NewRow(self._slot_of(sequence), _array([start.tile]), row, barred)
+
+    def _slot_of(self, sequence: Sequence) -> Int32[Any, "1"]:
+        return _array([self.slots if sequence.slot is None else sequence.slot])
 
     def _stops(self, params: SamplingParams) -> Any:
         own = [] if params.ignore_eos else [i for i in self.stop_token_ids if i < self.vocab_size]

@@ -11,6 +11,7 @@ from kdtree_jax.engine.steps import (
     DecodeStep,
     DeviceState,
     PrefillStep,
+    RewindStep,
     ScoreStep,
     StartStep,
     with_fields_of,
@@ -35,6 +36,8 @@ def needed_by(step: Step, state: DeviceState) -> DeviceState:
             return state._replace(caches=_NO_CACHES)
         case DecodeStep():
             return for_a_round(state.caches, step.batch.mode)
+        case RewindStep():
+            return for_a_round(_NO_CACHES)
         case DraftStep():
             return for_a_round(state.caches._replace(target=()))
         case VerifyStep():

@@ -109,11 +109,15 @@ class BatchRows(NamedTuple):
     slots: Int32[Array, "B"]
     page_table: Int32[Array, "B P"]
     prices: Float32[Array, "B Q"] | None = None
+    barred: Int32[Array, "B 1 words"] | None = None  # by the masks that its rows hold
 
 
 @dataclass(frozen=True)
 class DecodeStep:
-    """Gathers some slots into a batch, runs a few rounds, and writes the rows back."""
+    """Gathers some slots into a batch, runs a few rounds, and writes the rows back.
+
+    In a masked batch, each row holds one mask for all of them.
+    """
 
     batch: Batch
     shape: TreeShape
@@ -132,11 +136,35 @@ class DecodeStep:
         return store_rows(state._replace(caches=caches), batch, rows), reports
 
 
+class Rewind(NamedTuple):
+    slot: Int32[Array, "1"]
+    length: Int32[Array, "1"]  # of the output that stays
+
+
+@dataclass(frozen=True)
+class RewindStep:
+    """Drops the end of a row's output. Its tokens and cache entries will be overwritten."""
+
+    def __call__(
+        self, weights: Weights, state: DeviceState, to: Rewind
+    ) -> tuple[DeviceState, None]:
+        batch = BatchRows(to.slot, state.slots.page_table[:1])
+        row = gather_rows(state, batch)
+        row = row._replace(
+            lengths=row.prompt_lengths + to.length - 1,
+            output_lengths=to.length,
+            status=jnp.full_like(row.status, Status.RUNNING),
+        )
+        return store_rows(state, batch, row), None
+
+
 def gather_rows(state: DeviceState, batch: BatchRows, mode: Mode = Mode.GREEDY) -> Rows:
     slots = state.slots
     rows = jax.tree.map(lambda field: field.take(batch.slots, 0, mode="clip"), slots)
     status = jnp.where(batch.slots < len(slots.status), rows.status, jnp.int32(Status.IDLE))
-    rows = rows._replace(status=status, page_table=batch.page_table, prices=batch.prices)
+    rows = rows._replace(
+        status=status, page_table=batch.page_table, prices=batch.prices, barred=batch.barred
+    )
     return _in_mode(rows, mode)
 
 

@@ -4,7 +4,7 @@ import json
 import re
 import threading
 from dataclasses import replace
-from itertools import count
+from itertools import count, pairwise
 
 import jax
 import jsonschema
@@ -13,12 +13,14 @@ import pytest
 
 from kdtree_jax import SamplingParams, prefill
 from kdtree_jax.engine import grammars
-from kdtree_jax.engine.buckets import Batch, Mode
+from kdtree_jax.engine.buckets import Batch, Mode, Rounds
 from kdtree_jax.engine.call import Call
-from kdtree_jax.engine.masked_steps import MaskedStep
-from kdtree_jax.engine.steps import StartStep
+from kdtree_jax.engine.mask_run import TOKENS_TO_PAY, MaskRun
+from kdtree_jax.engine.masked_steps import CommitStep, MaskedStep, VerifyStep
+from kdtree_jax.engine.request import Request
+from kdtree_jax.engine.steps import RewindStep, StartStep
 from kdtree_jax.errors import UserError
-from kdtree_jax.text.grammar.grammar import GrammarError
+from kdtree_jax.text.grammar.grammar import Grammar, GrammarError
 from kdtree_jax.text.grammar.matcher import Matcher
 from tests.support import engines, toy
 from tests.support.requests import PROMPTS, TWENTY
@@ -40,6 +42,10 @@ EACH = [
 ]
 
 
+def count_of(kind, steps):
+    return sum(isinstance(step, kind) for step in steps)
+
+
 def ids(completions):
     return [completion.token_ids for completion in completions]
 
@@ -56,7 +62,8 @@ def knowing(scripted_llm, plain):
     log_probs = np.broadcast_to(
         np.float32([-0.7, -0.7, *[-9] * 62]), (toy.DRAFTER["block_size"] - 1, 64)
     )
-    knowing = scripted_llm(ids(plain), ranks=(1,) * len(log_probs), log_probs=log_probs)
+    proposals = {"ranks": (1,) * len(log_probs), "log_probs": log_probs}
+    knowing = scripted_llm(ids(plain), rounds=Rounds(3, 3), **proposals)
     policy = knowing._client.engine.loop._batches
 
     def largest(running, *_, **__):
@@ -102,6 +109,51 @@ def test_samples_keep_their_tokens_through_preemption_and_the_prefix_cache(knowi
     assert samples[1].stats.cached_tokens
 
 
+def test_wrong_guesses_at_masks_change_no_token(knowing, plain, monkeypatch):
+    monkeypatch.setattr(MaskRun, "steady", property(lambda run: run.mask is not None))
+    with engines.recorded_steps(knowing) as steps:
+        completions = knowing.generate(PROMPTS, EACH)
+    assert ids(completions) == ids(plain)
+    assert [each.finish_reason for each in completions] == [each.finish_reason for each in plain]
+    np.testing.assert_allclose(completions[3].logprobs, plain[3].logprobs, atol=1e-4)
+    assert count_of(RewindStep, steps) > 10 * count_of(CommitStep, steps) / 3
+    engines.assert_nothing_is_left(knowing)
+
+
+def test_long_runs_hold_their_masks_and_are_rewound_at_their_ends(knowing, llm):
+    """The second run ends a step after the first, so that row is rewound in mid-round."""
+    each = [SamplingParams(regex=rf"[a-z]{{{run}}}\d{{9}}", **SEEDED) for run in (60, 63)]
+    prompts = [toy.prompt(30, seed) for seed in (7, 8)]
+    expected = ids(llm.generate(prompts, each))
+    with engines.recorded_steps(knowing) as steps:
+        completions = knowing.generate(prompts, each)
+    assert ids(completions) == expected
+    assert count_of(CommitStep, steps) < completions[0].stats.rounds / 2
+    assert (VerifyStep, RewindStep) in pairwise(map(type, steps))
+
+
+def test_free_text_holds_its_mask_at_once_until_a_marker(knowing, outputs):
+    text, marker = outputs[4][:12], outputs[4][12]
+    assert marker not in text
+    grammar = Grammar(f'start: <[{marker}]> "ab"', starts_free=True, steering=[marker])
+    with engines.recorded_steps(knowing) as steps:
+        [out] = knowing._client.complete([Request(PROMPTS[4], SamplingParams(), grammar=grammar)])
+    assert out.token_ids[:-1] == [*text, marker, *b"ab"]
+    before_the_marker = steps[: steps.index(RewindStep())]
+    assert count_of(CommitStep, before_the_marker) == 1
+
+
+@pytest.mark.parametrize(("tokens", "needed"), [(1, 2), (2, 1)])
+def test_a_guess_that_did_not_pay_delays_the_next(tokens, needed):
+    run = MaskRun()
+    run.learn_from_a_miss(tokens * TOKENS_TO_PAY)
+    steady = []
+    for length in range(100, 200):
+        run.see(np.uint8([1]), length, free=False)
+        steady.append(run.steady)
+    assert steady.index(True) == needed * TOKENS_TO_PAY
+
+
 def test_a_batch_without_a_grammar_runs_no_masked_program(llm, plain, outputs):
     with engines.recorded_steps(llm) as steps:
         assert ids(llm.generate(PROMPTS[:1], TWENTY)) == outputs[:1]
@@ -128,7 +180,7 @@ def test_slow_masks_cost_only_their_own_row_and_change_no_token(knowing, plain, 
     with engines.recorded_steps(knowing) as steps:
         slow, free = knowing.generate(PROMPTS[:2], [EACH[0], replace(TWENTY, max_tokens=60)])
     assert slow.token_ids == plain[0].token_ids
-    sent = sum(isinstance(step, MaskedStep) for step in steps) // 3
+    sent = count_of(CommitStep, steps)
     assert slow.stats.rounds < sent - free.stats.rounds // 2  # it sat out most of their rounds
 
 
@@ -151,7 +203,9 @@ def test_a_slow_compile_holds_up_nobody_and_can_be_dropped(llm, outputs, monkeyp
 
 
 @pytest.mark.parametrize("length", [0, 5])
-def test_a_matcher_that_fails_ends_only_its_request(knowing, plain, monkeypatch, length):
+@pytest.mark.parametrize("holding", [False, True])
+def test_a_matcher_that_fails_ends_only_its_request(knowing, plain, monkeypatch, length, holding):
+    monkeypatch.setattr(MaskRun, "steady", property(lambda run: holding and run.mask is not None))
     extend = Matcher.extend
 
     def ruin(matcher, token_ids):

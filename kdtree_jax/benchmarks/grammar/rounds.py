@@ -21,16 +21,20 @@ from kdtree_jax.engine.delta import Delta
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, require_int
 from kdtree_jax.loading.locate import load_tokenizer
+from kdtree_jax.text.grammar.grammar import Grammar
 
-# More records than fit in any output, so that a model with random weights cannot end early. It
-# stays in the first string that it can, unless maxLength, whose masks are slower, pushes it on.
+# More items than fit in any output, so that a model with random weights cannot end early. It stays
+# in the first string that it can, under one mask. With enums the mask changes at every token, and
+# with maxLength it is also slow to compute.
 _SCHEMAS = {
-    name: {"type": "array", "items": record, "minItems": 1000}
-    for name, record in {
+    name: {"type": "array", "items": item, "minItems": 1000}
+    for name, item in {
         "strings": record_schema(),
+        "enums": {"enum": ["north", "east", "south", "west"]},
         "maxLength": record_schema(maxLength=24),
     }.items()
 }
+_FREE_TEXT = Grammar('start: ""', starts_free=True)  # as in a chat with tools, before any call
 _PROMPT_IDS = list(range(48))  # on rank 0's slice of the embedding
 
 
@@ -48,6 +52,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     client = _load(args)
     inputs = client.config.inputs
     requests = {name: inputs.request(_PROMPT_IDS, each) for name, each in with_each.items()}
+    requests["free text"] = requests["none"]._replace(grammar=_FREE_TEXT)
     bucket = client.config.buckets.batch_for(size)
     mode = client.config.buckets.mode_for([params])
     batches = [Batch(bucket, mode, masked) for masked in (False, True)]

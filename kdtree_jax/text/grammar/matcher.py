@@ -58,6 +58,11 @@ class Matcher:
         """Of the output so far."""
         return self._place.length
 
+    @property
+    def free(self) -> bool:
+        """Whether the output is in a span that the grammar leaves free."""
+        return self._place.free
+
     def extend(self, token_ids: Sequence[int]) -> None:
         for token_id in token_ids:
             self._place = self._after(self._place, token_id)
