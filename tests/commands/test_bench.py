@@ -106,5 +106,5 @@ def test_grammar_times_rounds_with_and_without_a_schema(toy_target, capsys):
     sizes = "--mock-devices", 1, "--max-model-len", 400, "--max-tokens", 40, "--repeats", 1
     bench.main(["grammar", "--json", *map(str, model + sizes)])
     rows = json.loads(capsys.readouterr().out)["rows"]
-    assert [row["schema"] for row in rows] == ["none", "strings", "maxLength"]
+    assert [row["schema"] for row in rows] == ["none", "strings", "enums", "maxLength", "free text"]
     assert all(row["ms a round"] > 0 for row in rows)
