@@ -24,7 +24,7 @@ def start_ranks(ranks, entries, folder, *flags):
     (folder / "in.json").write_text(json.dumps(entries))
     shared = [
         *("-m", "kdtree_jax.generate", "--prompts-file", folder / "in.json", "--ignore-eos"),
-        *("--tree-budget", 7, "--max-num-seqs", len(entries), "--max-model-len", 256, *flags),
+        *("--tree-budget", 7, "--max-num-seqs", len(entries), *flags),
         *("--tensor-parallel-size", ranks, "--num-processes", ranks),
         *("--coordinator-address", f"127.0.0.1:{commands.free_port()}"),
     ]
@@ -55,7 +55,7 @@ def test_eight_ranks_give_the_reference_tokens_in_float32(cache, toy_target, toy
         {"prompt_ids": p, "max_tokens": 6, **s} for p, s in zip(prompts, settings, strict=True)
     ]
     model = "--model", toy_target, "--draft-model", toy_drafter, "--dtype", "float32"
-    results = results_of(start_ranks(8, entries, tmp_path, *model, cache))
+    results = results_of(start_ranks(8, entries, tmp_path, *model, "--max-model-len", 256, cache))
     assert results[1]["stats"]["cached_tokens"] == 64
     for prompt, each, result in zip(prompts, settings, results, strict=True):
         assert len(result["token_ids"]) == 6
@@ -68,7 +68,7 @@ def test_two_ranks_in_bfloat16_stay_within_rounding_captured_or_not(cache, load_
     prompts = [encode(text)[-60:] for text in held_out_prompts(["stdlib"], 4)]
     entries = [{"prompt_ids": prompt, "max_tokens": 50, "logprobs": True} for prompt in prompts]
     jobs = [
-        start_ranks(2, entries, tmp_path / flag, flag, cache)
+        start_ranks(2, entries, tmp_path / flag, flag, cache, "--max-model-len", 128)
         for flag in ("--capture-collectives", "--no-capture-collectives")
     ]
     captured, uncaptured = map(results_of, jobs)
