@@ -28,26 +28,31 @@ def test_profiling_needs_a_gpu(arguments):
         bench.main(arguments)
 
 
-def test_a_round_is_timed_and_plotted(toy_target, toy_drafter, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_round_is_timed_and_plotted(
+    devices, toy_target, toy_drafter, tmp_path, monkeypatch, capsys
+):
     """The profile and the card's ceilings are made up."""
+    if devices > jax.device_count():
+        pytest.skip(f"needs {devices} devices")
 
     def profile(work):
         [(job, run)] = work.items()
         run()
-        return {
-            job: Window([Kernel("build_tree", 0, 1000), Kernel("experts_down", 1, 2000)] * 8, {})
-        }
+        kernels = [Kernel("build_tree", 0, 1000), Kernel("experts_down", 1, 2000)] * 8
+        return {job: Window(kernels, {"cuGraphLaunch": 24 * devices})}
 
     monkeypatch.setattr(timing, "require_gpu", lambda: None)
     monkeypatch.setattr(timing, "profile", profile)
     monkeypatch.setattr(timing.Ceilings, "measure", lambda: timing.Ceilings(1e3, 1e3))
     monkeypatch.setattr(round_driver, "_DELAY_BYTES", 64)
     models = ["--model", str(toy_target), "--draft-model", str(toy_drafter), "--mock-devices", "1"]
-    sizes = ["--tensor-parallel-size", "1", "--context", "20", "--prefill", "8", "--budgets", "0"]
-    sizes += ["--batch-size", "2"]
+    sizes = ["--context", "20", "--prefill", "8", "--budgets", "0", "--batch-size", "2"]
+    sizes += ["--tensor-parallel-size", str(devices)]
     bench.main(["round", "--json", "--plot", str(tmp_path / "round.svg"), *models, *sizes])
     plain, prefill = json.loads(capsys.readouterr().out)["rows"]
     assert (plain["pass"], plain["experts read"], plain["experts"]) == ("plain", 3, 2)
+    assert plain["graphs"] == 3
     assert prefill["tokens/s"] == pytest.approx(8 / prefill["ms"] * 1e3)
     assert "Memory floor" in (tmp_path / "round.svg").read_text()
     with pytest.raises(UserError, match="--plot must name"):
@@ -84,10 +89,20 @@ def test_the_heap_baseline_builds_the_reference_tree():
 
 def test_two_rounds_kernels_are_sorted_into_stages():
     one = {"gemm_a": 1, "build_tree": 2, "nvjet": 4, "experts_down": 8, "paged_attention": 16}
-    one |= {"fusion": 32, "accept_tree": 64, "gemm_b": 128}
+    one |= {"fusion": 32, "ncclDevKernel_AllGather": 256, "accept_tree": 64, "gemm_b": 128}
     kernels = [Kernel(name, 0, duration) for name, duration in one.items()] * 2
     stages = round_stages.microseconds_by_stage(kernels, rounds=2)
-    assert list(stages.values()) == [1, 2, 8, 16, 4, 32, 64, 128]
+    assert list(stages.values()) == [1, 2, 256, 8, 16, 4, 32, 64, 128]
+
+
+def test_a_profile_of_several_gpus_counts_the_first_ones_kernels():
+    def plane(name, line, event):
+        events = [SimpleNamespace(name=event, start_ns=1000, duration_ns=2000)]
+        return SimpleNamespace(name=name, lines=[SimpleNamespace(name=line, events=events)])
+
+    gpus = [plane(f"/device:GPU:{index}", "Stream #7", f"on {index}") for index in (1, 0)]
+    found = timing._kernels_and_host_events([*gpus, plane("/host:CPU", "python", "launch")])
+    assert found == ([Kernel("on 0", 1, 2)], [Kernel("launch", 1, 2)])
 
 
 def test_a_profile_that_lost_kernels_is_refused():

@@ -113,17 +113,7 @@ def profile[Key](work: Mapping[Key, Callable[[], Any]]) -> dict[Key, Window]:
                     time.sleep(_QUIET_SECONDS)
         [file] = Path(folder).rglob("*.xplane.pb")
         data = jax.profiler.ProfileData.from_file(str(file))
-    kernels: list[Kernel] = []
-    host: list[Kernel] = []
-    for plane in data.planes:
-        on_gpu = plane.name.startswith("/device:GPU")
-        for line in plane.lines:
-            if line.name.startswith("Stream") or not on_gpu:
-                events = (
-                    Kernel(e.name, e.start_ns / 1e3, e.duration_ns / 1e3) for e in line.events
-                )
-                (kernels if on_gpu else host).extend(events)
-    kernels.sort(key=lambda kernel: kernel.start)
+    kernels, host = _kernels_and_host_events(list(data.planes))
     marks = {event.name: event for event in host if event.name.startswith(_MARK)}
 
     def window(index: int) -> Window:
@@ -132,3 +122,17 @@ def profile[Key](work: Mapping[Key, Callable[[], Any]]) -> dict[Key, Window]:
         return Window([each for each in kernels if 0 <= each.start - start < duration], names)
 
     return {key: window(index) for index, key in enumerate(work)}
+
+
+def _kernels_and_host_events(planes: list[Any]) -> tuple[list[Kernel], list[Kernel]]:
+    """The kernels are the first GPU's. The others run the same ones at the same time."""
+    gpus = {plane.name: plane for plane in planes if plane.name.startswith("/device:GPU")}
+    streams = [line for line in gpus[min(gpus)].lines if line.name.startswith("Stream")]
+    threads = [line for plane in planes if plane.name not in gpus for line in plane.lines]
+    return _events(streams), _events(threads)
+
+
+def _events(lines: list[Any]) -> list[Kernel]:
+    events = (event for line in lines for event in line.events)
+    timed = (Kernel(e.name, e.start_ns / 1e3, e.duration_ns / 1e3) for e in events)
+    return sorted(timed, key=lambda event: event.start)

@@ -8,13 +8,14 @@ from kdtree_jax.benchmarks.common.timing import Kernel
 from kdtree_jax.decode.weights import Weights, cache_layouts
 from kdtree_jax.layers.parameter import bytes_per_device, named_parameters
 
-STAGES = "draft", "build", "experts", "attention", "products", "small ops", "accept", "commit"
 _VERIFY = {
+    "collectives": re.compile("nccl|all.?reduce", re.IGNORECASE),
     "experts": re.compile("experts_"),
     "attention": re.compile("_attention"),
     "products": re.compile("gemm|gemv|nvjet|cutlass|dot|splitK|project|absorb", re.IGNORECASE),
     "small ops": re.compile(""),
 }
+STAGES = "draft", "build", *_VERIFY, "accept", "commit"
 
 
 def microseconds_by_stage(kernels: Iterable[Kernel], rounds: int | None) -> dict[str, float]:
