@@ -59,7 +59,7 @@ def test_a_round_reuses_its_cache_and_moves_only_activations_and_candidates(
         queries = BATCH * NODES * toy.TARGET["num_attention_heads"]
         gathered = [queries * (rank + toy.TARGET["qk_rope_head_dim"])] * layers
         expected["all-gather"] = sorted(expected["all-gather"] + gathered)
-        expected["all-to-all"] = [queries * (rank + 1)] * layers  # outputs and their log-sums
+        expected["all-to-all"] = [queries * (rank + 8)] * layers  # outputs and padded log-sums
     assert collectives(text) == expected
 
 

@@ -62,6 +62,7 @@ def describe(card):
 def pretend(name, count):
     """Returns a mesh of `count` such cards, and has kernels traced for them from now on."""
     card = CARDS[name]
+    jax.default_backend = lambda: "gpu"  # or products of a few rows would take their CPU form
     backends.gpu_generation = lambda: card.major
     backends._H100_MULTIPROCESSORS = card.multiprocessors
     mosaic_utils._infer_arch = lambda: (card.major, 0)
