@@ -52,6 +52,10 @@ def choose_shards(requested: int | None, devices: int, split_sizes: Mapping[str,
     return requested
 
 
+def is_gpu(mesh: Mesh) -> bool:
+    return bool(mesh.devices.flat[0].platform == "gpu")
+
+
 def make_mesh(shards: int) -> Mesh:
     devices = jax.devices()
     if shards > len(devices):

@@ -11,7 +11,7 @@ from kdtree_jax.drafters.protocol import Drafter
 from kdtree_jax.layers.cache import Cache, CacheLayout
 from kdtree_jax.layers.parameter import partition_specs
 from kdtree_jax.layers.runtime import per_shard
-from kdtree_jax.sharding import REPLICATED
+from kdtree_jax.sharding import REPLICATED, is_gpu
 from kdtree_jax.targets.protocol import Target
 from pallas_kernels.accept import accept_tree_backend
 from pallas_kernels.tree_build import build_tree_backend
@@ -57,7 +57,7 @@ class Weights:
 
     @property
     def on_gpu(self) -> bool:
-        return bool(self.mesh.devices.flat[0].platform == "gpu")
+        return is_gpu(self.mesh)
 
     def without_drafter(self) -> "Weights":
         return replace(self, drafter=None)

@@ -37,9 +37,13 @@ def stored_shape(weight: Parameter) -> tuple[int, ...]:
     return (weight.shape[0] - weight.padding, *weight.shape[1:])
 
 
+def name_of(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
 def named_parameters(model: Any) -> dict[str, Parameter]:
     leaves = jax.tree.leaves_with_path(model, is_leaf=_is_weight)
-    return {_name(path): weight for path, weight in leaves}
+    return {name_of(path): weight for path, weight in leaves}
 
 
 def with_values[M](model: M, values: Mapping[str, Any]) -> M:
@@ -63,13 +67,9 @@ def bytes_per_device(model: Any, shards: int) -> int:
 
 def _map_weights[M](function: Callable[[str, Parameter], Any], model: M) -> M:
     return jax.tree.map_with_path(
-        lambda path, weight: function(_name(path), weight), model, is_leaf=_is_weight
+        lambda path, weight: function(name_of(path), weight), model, is_leaf=_is_weight
     )
 
 
 def _is_weight(node: Any) -> bool:
     return isinstance(node, Parameter)
-
-
-def _name(path: jax.tree_util.KeyPath) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")

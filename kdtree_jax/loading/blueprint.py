@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import jax
-from jax.sharding import Mesh
 
 from kdtree_jax.decode.weights import Weights, kernel_backends
 from kdtree_jax.drafters import build_drafter
@@ -16,11 +15,10 @@ from kdtree_jax.drafters.ngram import NGRAM, NgramConfig
 from kdtree_jax.drafters.protocol import Drafter, DrafterConfig
 from kdtree_jax.errors import UserError, require_bool, require_choice, require_positive
 from kdtree_jax.fields import Fields
-from kdtree_jax.layers.prepare import prepare_weights
 from kdtree_jax.layers.runtime import Runtime
-from kdtree_jax.loading.dummy import with_random_weights
+from kdtree_jax.loading.dummy import random_arrays
 from kdtree_jax.loading.locate import DEMO, ModelName, Source, locate
-from kdtree_jax.loading.transfer import load_onto, open_checkpoint
+from kdtree_jax.loading.transfer import filled, load_onto, open_checkpoint
 from kdtree_jax.sharding import choose_shards, make_mesh
 from kdtree_jax.targets import read_target_config
 from kdtree_jax.targets.protocol import Target, TargetConfig
@@ -144,7 +142,8 @@ class Blueprint:
         target = self.target
         drafter = self.drafter
         if self.dummy:
-            target, drafter = with_random_weights((target, drafter), mesh)
+            models = target, drafter
+            target, drafter = filled(models, random_arrays(models, mesh), mesh)
         else:
             # The drafter is small, so its faults show before the target's long download starts.
             if isinstance(drafter, DFlash) and self.draft_source is not None:
@@ -152,13 +151,7 @@ class Blueprint:
                 drafter = load_onto(reader, mesh, "Loading the drafter")
             reader = open_checkpoint(self.target_source, target)
             target = load_onto(reader, mesh, "Loading the target")
-        return self.prepared(target, drafter, mesh)
-
-    def prepared(self, target: Target, drafter: Drafter | None, mesh: Mesh) -> Weights:
-        """Of models that hold their arrays as a checkpoint does."""
-        weights = Weights(target, drafter, mesh, self.stop_token_ids)
-        # A CPU has no launches to save, and its heap would keep the holes.
-        return prepare_weights(weights, mesh, donate=True) if weights.on_gpu else weights
+        return Weights(target, drafter, mesh, self.stop_token_ids)
 
 
 def _split_sizes(target: TargetConfig, drafter: DrafterConfig | None) -> dict[str, int]:

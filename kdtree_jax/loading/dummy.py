@@ -1,7 +1,9 @@
 """Random weights, made directly on the devices. The values do not depend on the shard count."""
 
 import zlib
+from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +18,14 @@ _INT4_DEVIATION = 4.6  # of levels spread evenly over -8 to 7
 
 
 def with_random_weights[M](model: M, mesh: Mesh, seed: int = 0) -> M:
-    values = {}
+    return with_values(model, dict(random_arrays(model, mesh, seed)))
+
+
+def random_arrays(model: Any, mesh: Mesh, seed: int = 0) -> Iterator[tuple[str, Array]]:
     for name, weight in named_parameters(model).items():
         name_seed = zlib.crc32(name.encode(), seed) % 2**31
-        values[name] = _random(
-            name_seed, weight.role, weight.shape, weight.dtype, sharding_of(weight, mesh)
-        )
-    return with_values(model, values)
+        sharding = sharding_of(weight, mesh)
+        yield name, _random(name_seed, weight.role, weight.shape, weight.dtype, sharding)
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3, 4))

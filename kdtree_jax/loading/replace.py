@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array
 
@@ -19,6 +18,7 @@ from kdtree_jax.layers.parameter import (
     sharding_of,
     with_values,
 )
+from kdtree_jax.layers.prepare import preparable_modules
 from kdtree_jax.loading.new_weights import Part
 from kdtree_jax.loading.transfer import put_shards
 
@@ -30,11 +30,7 @@ class Replacer:
         self._weights = named_parameters(declared)
         self._arrays = arrays
         self._mesh = mesh
-        self._preparable = {
-            ".".join(map(str, path)) + ".": module
-            for path, module in nnx.iter_modules(declared)
-            if hasattr(module, "prepared")
-        }
+        self._preparable = preparable_modules(declared)
 
     def replace(self, part: Part, value: Any) -> None:
         weight = self._weights[part.name]
@@ -68,7 +64,7 @@ class Replacer:
         That only moves values about. So preparing its module with ones in its place, and zeros in
         the other such weights, shows where its values went.
         """
-        prefix = max((each for each in self._preparable if name.startswith(each)), key=len)
+        [prefix] = filter(name.startswith, self._preparable)
         module = self._preparable[prefix]
 
         def prepared(value: Array) -> dict[str, Array]:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,10 +19,12 @@ from kdtree_jax.layers.parameter import (
     stored_shape,
     with_values,
 )
+from kdtree_jax.layers.prepare import fill_and_prepare
 from kdtree_jax.loading.huggingface import HuggingFaceReader
 from kdtree_jax.loading.locate import Source
 from kdtree_jax.loading.orbax import OrbaxReader, is_orbax
 from kdtree_jax.loading.stored import Loadable, NamedArrays, Reader
+from kdtree_jax.sharding import is_gpu
 
 
 def open_checkpoint(source: Source, model: Loadable) -> Reader:
@@ -44,9 +47,20 @@ def with_progress(arrays: NamedArrays, model: Any, label: str, delay: float = 2)
 
 def load_onto(reader: Reader, mesh: Mesh, label: str) -> Any:
     """The reader's model, with its weights on the devices."""
+    return filled(reader.model, _placed_arrays(reader, mesh, label), mesh)
+
+
+def filled[M](model: M, arrays: Iterable[tuple[str, jax.Array]], mesh: Mesh) -> M:
+    """Takes a checkpoint's layout, and gives the one that runs fastest on these devices."""
+    if is_gpu(mesh):
+        return fill_and_prepare(model, arrays, mesh)
+    # A CPU has no launches to save, and its heap would keep the holes.
+    return with_values(model, dict(arrays))
+
+
+def _placed_arrays(reader: Reader, mesh: Mesh, label: str) -> Iterator[tuple[str, jax.Array]]:
     weights = named_parameters(reader.model)
     arrays = with_progress(reader.arrays(), reader.model, label)
-    values = {}
     with ThreadPoolExecutor(1) as disk, ThreadPoolExecutor(len(mesh.local_devices)) as devices:
         # The next array is read while this one is copied to the devices.
         pending = disk.submit(next, arrays, None)
@@ -54,8 +68,7 @@ def load_onto(reader: Reader, mesh: Mesh, label: str) -> Any:
             pending = disk.submit(next, arrays, None)
             name, array = item
             dtype = _device_dtype(array, weights[name], reader.model)
-            values[name] = put_shards(array, weights[name], dtype, mesh, devices)
-    return with_values(reader.model, values)
+            yield name, put_shards(array, weights[name], dtype, mesh, devices)
 
 
 def _device_dtype(array: np.ndarray, weight: Parameter, model: Any) -> np.dtype:

@@ -14,9 +14,10 @@ from kdtree_jax.cli.model_flags import make_config
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.errors import UserError, require_int
-from kdtree_jax.layers.parameter import named_parameters, with_values
+from kdtree_jax.layers.parameter import named_parameters
 from kdtree_jax.loading.device_memory import DeviceMemory
 from kdtree_jax.loading.dummy import with_random_weights
+from kdtree_jax.loading.transfer import filled
 from kdtree_jax.sharding import make_mesh
 
 _EXPERTS = re.compile(r"(?<=layers\.)\d+(?=\.mlp\.experts\.)")
@@ -52,6 +53,5 @@ def plan_and_load(
     models: Any = blueprint.target, blueprint.drafter
     declared = named_parameters(models)
     made = with_random_weights({shared(name): each for name, each in declared.items()}, mesh)
-    target, drafter = with_values(models, {name: made[shared(name)][...] for name in declared})
-    del made  # preparing frees the arrays that it replaces
-    return config, blueprint.prepared(target, drafter, mesh)
+    target, drafter = filled(models, ((name, made[shared(name)][...]) for name in declared), mesh)
+    return config, Weights(target, drafter, mesh, blueprint.stop_token_ids)
