@@ -28,6 +28,12 @@ def test_profiling_needs_a_gpu(arguments):
         bench.main(arguments)
 
 
+@pytest.mark.parametrize("flag", ["--capture-collectives", "--coordinator-address=127.0.0.1:1"])
+def test_what_needs_real_collectives_refuses_mocked_ones(flag):
+    with pytest.raises(UserError, match="add --mock-devices 1"):
+        bench.main(["round", flag])
+
+
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_round_is_timed_and_plotted(
     devices, toy_target, toy_drafter, tmp_path, monkeypatch, capsys
@@ -103,6 +109,8 @@ def test_a_profile_of_several_gpus_counts_the_first_ones_kernels():
     gpus = [plane(f"/device:GPU:{index}", "Stream #7", f"on {index}") for index in (1, 0)]
     found = timing._kernels_and_host_events([*gpus, plane("/host:CPU", "python", "launch")])
     assert found == ([Kernel("on 0", 1, 2)], [Kernel("launch", 1, 2)])
+    with pytest.raises(RuntimeError, match="recorded nothing on a GPU"):
+        timing._kernels_and_host_events([])
 
 
 def test_a_profile_that_lost_kernels_is_refused():

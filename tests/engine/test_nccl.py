@@ -19,13 +19,9 @@ OVER_LOOPBACK = {
 EITHER_CACHE = pytest.mark.parametrize("cache", ["--no-context-parallel", "--context-parallel"])
 
 
-def start_ranks(ranks, entries, folder, *flags):
-    folder.mkdir(exist_ok=True)
-    (folder / "in.json").write_text(json.dumps(entries))
+def start_job(ranks, *arguments):
     shared = [
-        *("-m", "kdtree_jax.generate", "--prompts-file", folder / "in.json", "--ignore-eos"),
-        *("--tree-budget", 7, "--max-num-seqs", len(entries), *flags),
-        *("--tensor-parallel-size", ranks, "--num-processes", ranks),
+        *(*arguments, "--tensor-parallel-size", ranks, "--num-processes", ranks),
         *("--coordinator-address", f"127.0.0.1:{commands.free_port()}"),
     ]
     # NCCL refuses two ranks on one card of one host, so each rank names a host of its own.
@@ -35,6 +31,13 @@ def start_ranks(ranks, entries, folder, *flags):
         )
         for rank in range(ranks)
     ]
+
+
+def start_ranks(ranks, entries, folder, *flags):
+    folder.mkdir(exist_ok=True)
+    (folder / "in.json").write_text(json.dumps(entries))
+    command = "-m", "kdtree_jax.generate", "--prompts-file", folder / "in.json", "--ignore-eos"
+    return start_job(ranks, *command, "--tree-budget", 7, "--max-num-seqs", len(entries), *flags)
 
 
 def results_of(processes):
@@ -76,3 +79,14 @@ def test_two_ranks_in_bfloat16_stay_within_rounding_captured_or_not(cache, load_
     for field in "token_ids", "logprobs":
         assert [each[field] for each in captured] == [each[field] for each in uncaptured]
     ties.assert_within_rounding(load_on(1, "demo"), prompts, [r["token_ids"] for r in captured])
+
+
+@pytest.mark.parametrize("flag", ["--capture-collectives", "--no-capture-collectives"])
+def test_a_round_is_one_graph_only_if_its_collectives_are_captured(flag):
+    command = "-m", "kdtree_jax.bench", "round", "--json", "--mock-devices", 1, flag
+    model = "--model", "demo", "--draft-model", "demo"
+    work = "--context", 128, "--prefill", 0, "--budgets", 0, 7
+    [report] = results_of(start_job(2, *command, *model, *work))
+    # A dispatch of several rounds has two more graphs.
+    captured = [1 <= row["graphs"] < 2 for row in report["rows"]]
+    assert captured == [flag == "--capture-collectives"] * 2

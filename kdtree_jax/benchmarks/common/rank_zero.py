@@ -5,7 +5,7 @@ import os
 
 import jax
 
-from kdtree_jax.errors import require_int
+from kdtree_jax.errors import UserError, require_int
 
 
 def add_mock_flag(parser: argparse.ArgumentParser) -> None:
@@ -13,9 +13,11 @@ def add_mock_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mock-devices", type=int, default=1, help=help_text)
 
 
-def act_as_rank_zero(devices: int) -> None:
+def act_as_rank_zero(args: argparse.Namespace) -> None:
     """Call this before anything touches a device."""
-    if require_int("--mock-devices", devices, 1) > 1:
+    if (devices := require_int("--mock-devices", args.mock_devices, 1)) > 1:
+        if args.capture_collectives:  # XLA would crash
+            raise UserError("mocked collectives cannot be captured; add --mock-devices 1")
         # Without this flag the autotuner waits for the other ranks' results.
         flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_shard_autotuning=false"
         os.environ["XLA_FLAGS"] = flags

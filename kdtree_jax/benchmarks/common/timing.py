@@ -104,6 +104,7 @@ def profile[Key](work: Mapping[Key, Callable[[], Any]]) -> dict[Key, Window]:
     """Runs each piece of work, which must wait for the device before it returns."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
+    options.enable_hlo_proto = False  # each of Kimi's programs would add 100 MB, up to a 2 GB limit
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
             for index, run in enumerate(work.values()):
@@ -127,6 +128,8 @@ def profile[Key](work: Mapping[Key, Callable[[], Any]]) -> dict[Key, Window]:
 def _kernels_and_host_events(planes: list[Any]) -> tuple[list[Kernel], list[Kernel]]:
     """The kernels are the first GPU's. The others run the same ones at the same time."""
     gpus = {plane.name: plane for plane in planes if plane.name.startswith("/device:GPU")}
+    if not gpus:
+        raise RuntimeError("the profiler recorded nothing on a GPU; its log above may say why")
     streams = [line for line in gpus[min(gpus)].lines if line.name.startswith("Stream")]
     threads = [line for plane in planes if plane.name not in gpus for line in plane.lines]
     return _events(streams), _events(threads)

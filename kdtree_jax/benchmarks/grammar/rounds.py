@@ -76,7 +76,7 @@ def _load(args: argparse.Namespace) -> EngineClient:
     if args.tokenizer is None and args.model.startswith("preset:"):
         raise UserError("a preset has no vocabulary; name a folder with --tokenizer")
     tokenizer = None if args.tokenizer is None else load_tokenizer(args.tokenizer)
-    act_as_rank_zero(args.mock_devices)
+    act_as_rank_zero(args)
     config, weights = plan_and_load(args)
     if config.blueprint.dummy:
         weights = with_seeded_choices(weights)

@@ -29,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> list[dict[str, Any]]:
-    act_as_rank_zero(args.mock_devices)
+    act_as_rank_zero(args)
     device = jax.local_devices()[0]
     if not device.memory_stats():
         raise UserError("this benchmark reads a GPU's allocator, and JAX found no GPU")

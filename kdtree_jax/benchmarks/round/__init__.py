@@ -20,11 +20,12 @@ from kdtree_jax.benchmarks.common.stand_ins import count_experts, with_seeded_ch
 from kdtree_jax.benchmarks.round import plot
 from kdtree_jax.benchmarks.round.driver import Driver, Job, Seconds
 from kdtree_jax.benchmarks.round.stages import bytes_read, microseconds_by_stage
+from kdtree_jax.cli import hosts
 from kdtree_jax.cli.command import note
 from kdtree_jax.decode.prefill import GPU_PREFILL_CHUNK
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.engine.buckets import Mode
-from kdtree_jax.errors import require_int
+from kdtree_jax.errors import UserError, require_int
 
 _ROOM = 256  # for the tokens that the timed rounds add
 
@@ -33,6 +34,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_mock_flag(parser)
     add_expert_sets_flag(parser)
+    hosts.add_host_flags(parser)
     add("--budgets", type=int, nargs="+", default=(0, 7, 15, 31))
     add("--sampled-budgets", type=int, nargs="+", default=[], help="at temperature 1, top-p 0.95")
     add("--untruncated-budgets", type=int, nargs="+", default=[], help="at temperature 1 alone")
@@ -60,7 +62,10 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         plot.check_can_draw(args.plot)
     if args.transformers:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # torch needs room too
-    act_as_rank_zero(args.mock_devices)
+    if args.coordinator_address is not None and args.mock_devices > 1:
+        raise UserError("several hosts have real collectives; add --mock-devices 1")
+    hosts.join(args)
+    act_as_rank_zero(args)
     length = args.max_model_len or max(context, prompt) + _ROOM
     args = argparse.Namespace(**vars(args) | {"max_model_len": length})
     config, weights = plan_and_load(args, check=timing.require_gpu)
@@ -112,7 +117,8 @@ def _profile(
     driver: Driver, job: Job, seconds: Seconds, ceilings: timing.Ceilings, *, verbose: bool
 ) -> dict[str, Any]:
     work = partial(driver.run, job, driver.new_rows(job))
-    rounds = job.rounds
+    if rounds := job.rounds:
+        work()  # measuring the ceilings dropped the graphs
     kernels, host_events = timing.profile({job: work})[job]
     launches = sum(count for name, count in host_events.items() if "cuGraphLaunch" in name)
     graphs = launches / len(driver.weights.mesh.local_devices)

@@ -112,6 +112,8 @@ class Driver:
             # Attention on zeros would run faster than on real entries.
             runner.state = runner.state._replace(caches=jax.tree.map(_noise, runner.state.caches))
         self._result: Any = None
+        # Loading a program drops every CUDA graph, which must not happen under a running round.
+        _start_delay().block_until_ready()
 
     def compile(self, jobs: Iterable[Job]) -> None:
         steps: dict[bool, list[Step]] = {True: [], False: []}
@@ -195,8 +197,7 @@ class Driver:
 
     def _behind_a_delay(self, job: Job, rows: list[Sequence]) -> float:
         with ThreadPoolExecutor(1) as watcher:
-            delay = _delay(jnp.zeros(_DELAY_BYTES // 4, jnp.uint32))
-            start = watcher.submit(_time_when_ready, delay)
+            start = watcher.submit(_time_when_ready, _start_delay())
             self._dispatch(job, rows)
             seconds = _time_when_ready(self._result.counts) - start.result()
         self._check(job)
@@ -206,6 +207,10 @@ class Driver:
 def _time_when_ready(array: jax.Array) -> float:
     array.block_until_ready()
     return time.perf_counter()
+
+
+def _start_delay() -> jax.Array:
+    return _delay(jnp.zeros(_DELAY_BYTES // 4, jnp.uint32))
 
 
 @partial(jax.jit, donate_argnums=0)

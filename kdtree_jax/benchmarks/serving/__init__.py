@@ -51,7 +51,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    act_as_rank_zero(args.mock_devices)
+    act_as_rank_zero(args)
     config, weights = plan_and_load(args)
     if config.blueprint.dummy:
         weights = with_seeded_choices(weights)
