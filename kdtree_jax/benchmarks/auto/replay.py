@@ -19,9 +19,9 @@ from kdtree_jax.engine.buckets import GPU_ROUNDS, gpu_budgets
 _EXPERTS = 384
 _EXPERT_SHARE = 8 / 384
 _DEPTH = 7
-_PLAIN_SECONDS = 6.6e-3
-_TREE_SECONDS = 8.07e-3
-_EXPERT_SECONDS = 68e-6
+_PLAIN_SECONDS = 4.9e-3
+_TREE_SECONDS = 5.82e-3
+_EXPERT_SECONDS = 74e-6
 
 
 def round_seconds(budget: int, nodes: int) -> float:
