@@ -40,7 +40,7 @@ class Replacer:
         old = self._arrays[part.name]
         if part.expert is None:
             _warn_if_narrowed(value, weight, old.dtype)
-            new = self._placed(value, weight, old.dtype)
+            new = _overwritten(old, self._placed(value, weight, old.dtype))
         else:
             matrix = declare(weight.shape[1:], old.dtype, weight.axes[1:])
             new = _with_expert(old, part.expert, self._placed(value, matrix, old.dtype))
@@ -82,7 +82,13 @@ class Replacer:
         for made in sorted(values):  # in one order on every host
             old = self._arrays[made]
             merged = jax.device_put(jnp.where(places[made] != 0, values[made], old), old.sharding)
-            self._arrays[made] = merged.block_until_ready()
+            self._arrays[made] = _overwritten(old, merged).block_until_ready()
+
+
+@partial(jax.jit, donate_argnums=0, keep_unused=True)
+def _overwritten(old: Array, new: Array) -> Array:
+    """`new` in `old`'s memory. Arrays that moved would cut a full card's free memory into bits."""
+    return new
 
 
 @partial(jax.jit, donate_argnums=0)

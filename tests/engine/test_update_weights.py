@@ -57,6 +57,11 @@ def assert_same_weights(llm, other):
         np.testing.assert_array_equal(array, theirs[name], name)
 
 
+def addresses_of(llm):
+    shards = (shard for array in arrays_of(llm).values() for shard in array.addressable_shards)
+    return [shard.data.unsafe_buffer_pointer() for shard in shards]
+
+
 def test_a_folder_gives_a_new_engines_outputs_with_no_hit_and_no_compile(
     fresh, new_folder, outputs
 ):
@@ -93,6 +98,11 @@ def test_some_arrays_reach_their_places_in_a_gpus_layout(
     assert_same_weights(llm, LLM(target, draft, **options))
     llm.update_weights(toy_target, draft=toy_drafter)
     assert_same_weights(llm, LLM(toy_target, toy_drafter, **options))
+    # A CPU copies an array that numpy has seen, as all have just now. After that, none may move.
+    llm.update_weights(target, draft=draft)
+    before = addresses_of(llm)
+    llm.update_weights(toy_target, draft=toy_drafter)
+    assert addresses_of(llm) == before
 
 
 @pytest.mark.parametrize("config", [toy.TARGET | {"quantization_config": None}, toy.LLAMA])
