@@ -1,6 +1,6 @@
 """Guesses that each row's mask will stay as it is, and checks the guess afterwards.
 
-A masked round is three dispatches, which take the host longer than a small batch takes the device.
+A masked round is three dispatches, and with a small batch the device may have to wait for them.
 But a mask is the same all through free text or a long string. Under held masks, a step runs several
 rounds without the host. A token that was chosen under its right mask is the right token.
 """
