@@ -47,7 +47,7 @@ class Call:
     def close(self, *, settle: bool = True) -> None:
         """Aborts what is unfinished. A finaliser may call it.
 
-        With `settle`, several hosts wait until the call's last step is sent, since the caller's
+        With `settle`, several hosts wait until the call's last step has run, since the caller's
         own collectives must not come between the engine's on one host and after them on another.
         """
         engine = self._engine

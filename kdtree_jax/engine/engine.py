@@ -44,6 +44,7 @@ class Engine:
         self._callers = count()
         self._calling = threading.Lock()
         self._held = deque[Submit | RunTask | Abort]()  # behind a task that waits for its turn
+        self._closed_callers: list[int] = []
         self._closing = False
         job = self.hosts.job
         self._watchdog = None if job is None else Watchdog(job, self.inbox.shut)
@@ -130,6 +131,9 @@ class Engine:
                     self._accept(command)
                 self._release_held()
                 self._step()
+                # Only now has the device ended the steps that were sent before these calls closed.
+                while self._closed_callers:
+                    self.inbox.finish(self._closed_callers.pop())
         except BaseException as error:
             self._end(error)
 
@@ -160,7 +164,7 @@ class Engine:
                 case Abort(caller, index):
                     self.loop.abort(caller, index)
                     if index is None:
-                        self.inbox.finish(caller)
+                        self._closed_callers.append(caller)
                 case RunTask(caller):
                     self._run_task(caller)
 

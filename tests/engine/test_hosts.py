@@ -33,6 +33,7 @@ def test_under_overload_and_aborts_every_process_gets_one_hosts_tokens(seen, llm
     for process in seen:
         assert process["overload"] == expected and process["preemptions"] > 0
         assert process["stopped"] == expected[1][: len(process["stopped"])] != expected[1]
+        assert process["in flight"][-1] == 0  # or the caller's collective could cross a step's
         assert process["own collective"] == [1, 1]
         assert process["afterwards"] == expected[0]
     assert seen[0]["unseeded"] == seen[1]["unseeded"]

@@ -3,8 +3,10 @@
 import json
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import replace
 from queue import SimpleQueue
+from unittest import mock
 
 import jax
 import numpy as np
@@ -23,6 +25,19 @@ EACH = [
 CONSTRAINED = SamplingParams(regex="[a-z]{9}-[0-9]{9}", temperature=1, seed=1)
 
 
+@contextmanager
+def steps_in_flight_as_calls_end(engine):
+    counts = []
+    finish = engine.inbox.finish
+
+    def counting(*arguments):
+        counts.append(len(engine.loop._pipeline.steps))
+        finish(*arguments)
+
+    with mock.patch.object(engine.inbox, "finish", counting):
+        yield counts
+
+
 def same_calls(llm):
     """More than the slots and pages hold, with a dropped stream and a stop string."""
     seen = {}
@@ -33,7 +48,8 @@ def same_calls(llm):
     seen["overload"] = [each.token_ids for each in completions]
     seen["preemptions"] = sum(each.stats.preemptions for each in completions)
     stop = replace(EACH[1], stop=completions[1].text[5:7])
-    seen["stopped"] = llm.generate([PROMPTS[1]], stop)[0].token_ids
+    with steps_in_flight_as_calls_end(llm._client.engine) as seen["in flight"]:
+        seen["stopped"] = llm.generate([PROMPTS[1]], stop)[0].token_ids
     seen["own collective"] = multihost_utils.process_allgather(np.int32(1)).tolist()
     seen["unseeded"] = llm.generate([[1]], replace(EACH[0], seed=None))[0].token_ids
     return seen
