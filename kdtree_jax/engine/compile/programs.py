@@ -16,6 +16,7 @@ from kdtree_jax.engine.compile.compiler import GpuOptions, start_compiling
 from kdtree_jax.engine.masked_steps import DraftStep, Step, VerifyStep
 from kdtree_jax.engine.packing import Packing, pack
 from kdtree_jax.engine.steps import DecodeStep, PrefillStep
+from kdtree_jax.layers.parameter import name_of
 
 
 class Programs:
@@ -75,7 +76,7 @@ class Programs:
 
 
 def _is_in_a_layer(path: jax.tree_util.KeyPath) -> bool:
-    return jax.tree_util.keystr(path[:2], simple=True, separator=".") == "target.layers"
+    return name_of(path[:2]) == "target.layers"
 
 
 def _run(
