@@ -121,7 +121,7 @@ def _profile(
         work()  # measuring the ceilings dropped the graphs
     kernels, host_events = timing.profile({job: work})[job]
     launches = sum(count for name, count in host_events.items() if "cuGraphLaunch" in name)
-    graphs = launches / len(driver.weights.mesh.local_devices)
+    graphs = launches // len(driver.weights.mesh.local_devices)
     experts = count_experts(driver.weights, job.tokens * (driver.batch if rounds else 1))
     moved = bytes_read(
         driver.weights,
@@ -141,7 +141,7 @@ def _profile(
         "host gap": None if seconds.queued is None else 1e3 * (seconds.wall - seconds.queued),
         "dispatch": None if seconds.dispatch is None else 1e3 * seconds.dispatch,
         "kernels": len(kernels) // (rounds or 1),
-        "graphs": graphs / (rounds or 1),
+        "graphs": graphs // (rounds or 1),
     }
 
 
