@@ -1,6 +1,7 @@
 """The budget policy and the timing of overlapped steps, on simulated devices."""
 
 import random
+import statistics
 from collections import deque
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.engine.auto.acceptance import RoundOutcomes
-from kdtree_jax.engine.auto.budget import workload_of
+from kdtree_jax.engine.auto.budget import BudgetPolicy, Outlook, RoundTime, workload_of
 from kdtree_jax.engine.auto.tuner import Tuner
 from kdtree_jax.engine.buckets import GPU_ROUNDS, ONE_ROUND, Buckets
 from kdtree_jax.engine.pipeline import Pipeline
@@ -185,6 +186,30 @@ def test_a_nodes_price_is_what_the_batch_would_make_in_its_time():
 
 def test_nothing_is_cut_where_nodes_cost_nearly_nothing():
     assert prices_after(lambda share: 8 + share) is None
+
+
+@pytest.mark.parametrize(("share_read", "best"), [(0.04, 7), (0.15, 0)])
+def test_a_round_is_costed_by_the_running_trees_and_not_by_those_that_were_timed(share_read, best):
+    """Two tokens pay for a tree that takes 7.4 seconds, but not for the 14 that were timed."""
+    policy, plain = BudgetPolicy(ONE_ROUND), Outlook(tokens=1, share_read=0.02)
+    policy.add_time(ONE_ROW, 0, RoundTime(seconds=5, share_read=0.02))
+    policy.add_time(ONE_ROW, 7, RoundTime(seconds=14, share_read=0.15))
+    offered = {0: plain, 7: Outlook(tokens=2, share_read=share_read)}
+    chosen = [policy.choose(ONE_ROW, offered, all_experts_seconds=60) for _ in range(40)]
+    assert statistics.mode(chosen) == best
+
+
+@pytest.mark.parametrize(("nodes", "tried"), [(4, False), (16, True)])
+def test_a_larger_budget_is_tried_only_when_trees_fill_the_smaller(nodes, tried):
+    budgets, chosen = [0, 7, 15], set()
+    tuner = tuner_of(budgets, expert_share=0.02)
+    for _ in range(200):
+        choice = choose(tuner, ONE_ROW, budgets)
+        size = 1 if choice.trial else min(nodes, choice.budget + 1)
+        seconds = 5 + 26 * (1 - 0.98**size)
+        tuner.learn(ONE_ROW, choice, [0], outcomes_of([[0, 1, 2, 3][:size]], size), seconds)
+        chosen.add(choice.budget)
+    assert (15 in chosen) == tried
 
 
 @pytest.mark.parametrize("blocking", [False, True])

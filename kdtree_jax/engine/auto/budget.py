@@ -36,22 +36,38 @@ def pacing_rows(tokens_left: Mapping[int, int], *, others_wait: bool) -> list[in
     return rows if others_wait else rows[len(rows) // 2 :]
 
 
+class Outlook(NamedTuple):
+    """What the running requests can expect of a round at one budget."""
+
+    tokens: float  # for a row
+    share_read: float  # of a layer's experts, by the whole batch
+
+
+class RoundTime(NamedTuple):
+    seconds: float
+    share_read: float
+
+
 @dataclass
 class _Timing:
     """Of one budget in one workload."""
 
     tries: int = 0
     last_step: int = 0
-    samples: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+    samples: deque[RoundTime] = field(default_factory=lambda: deque(maxlen=5))
 
     def needs_a_try(self, now: int) -> bool:
         """A try in which every request ends brings no time."""
         return self.tries < _FIRST_TRIES or (not self.samples and now - self.last_step >= _PATIENCE)
 
-    @property
-    def seconds(self) -> float:
-        """Of a round. Near the fastest, since a disturbance only ever adds time."""
-        return max(sorted(self.samples)[len(self.samples) // 4], 1e-9)
+    def seconds(self, share_read: float, all_experts_seconds: float) -> float:
+        """Of a round that reads that share. The timed ones may have had other requests' trees."""
+        times = sorted(
+            each.seconds + all_experts_seconds * (share_read - each.share_read)
+            for each in self.samples
+        )
+        # Near the fastest, since a disturbance only ever adds time.
+        return max(times[len(times) // 4], 1e-9)
 
 
 class BudgetPolicy:
@@ -68,34 +84,36 @@ class BudgetPolicy:
         self._allowance = 0.0
 
     def choose(
-        self, workload: Workload, offered: Sequence[int], tokens: Mapping[int, float]
+        self, workload: Workload, offered: Mapping[int, Outlook], all_experts_seconds: float
     ) -> int:
-        """`tokens` is what a round is expected to give a row, at each budget."""
+        """`offered` is by budget."""
         timings = {budget: self._timings[workload, budget] for budget in offered}
         untried = [budget for budget in offered if timings[budget].needs_a_try(self._steps)]
-        earlier = self._last_timed.get(workload.program)
+        seconds = _seconds(timings, offered, all_experts_seconds)
+        earlier = _seconds(self._last_timed.get(workload.program, {}), offered, all_experts_seconds)
         if earlier and sum(timing.tries for timing in timings.values()) < _SETTLING:
-            rates = _rates(earlier, tokens)
+            rates = _rates(earlier, offered)
             budget = max(rates, key=rates.__getitem__)
-        elif untried or not any(timing.samples for timing in timings.values()):
+        elif untried or not seconds:
             budget = max(untried or offered)
         else:
-            budget = self._best_or_probe(timings, tokens)
+            budget = self._best_or_probe(timings, seconds, _rates(seconds, offered))
             self._last_timed[workload.program] = timings
         self._steps += 1
         timings[budget].tries += 1
         timings[budget].last_step = self._steps
         return budget
 
-    def add_time(self, workload: Workload, budget: int, seconds: float) -> None:
-        self._timings[workload, budget].samples.append(seconds)
+    def add_time(self, workload: Workload, budget: int, time: RoundTime) -> None:
+        self._timings[workload, budget].samples.append(time)
 
-    def _best_or_probe(self, timings: dict[int, _Timing], tokens: Mapping[int, float]) -> int:
-        rates = _rates(timings, tokens)
+    def _best_or_probe(
+        self, timings: dict[int, _Timing], seconds: dict[int, float], rates: dict[int, float]
+    ) -> int:
         best = max(rates, key=rates.__getitem__)
         others = (budget for budget in rates if budget != best)
         stalest = min(others, key=lambda budget: timings[budget].last_step, default=best)
-        probe, usual = (timings[each].seconds * self._rounds.at(each) for each in (stalest, best))
+        probe, usual = (seconds[each] * self._rounds.at(each) for each in (stalest, best))
         lost = probe / usual * (1 - rates[stalest] / rates[best])
         self._allowance += _PROBE_ALLOWANCE
         if self._allowance < max(lost, _LEAST_PROBE_COST):
@@ -104,5 +122,16 @@ class BudgetPolicy:
         return stalest
 
 
-def _rates(timings: dict[int, _Timing], tokens: Mapping[int, float]) -> dict[int, float]:
-    return {budget: tokens[budget] / t.seconds for budget, t in timings.items() if t.samples}
+def _seconds(
+    timings: dict[int, _Timing], offered: Mapping[int, Outlook], all_experts_seconds: float
+) -> dict[int, float]:
+    """Of a round, at the offered budgets that have been timed."""
+    return {
+        budget: timing.seconds(offered[budget].share_read, all_experts_seconds)
+        for budget, timing in timings.items()
+        if budget in offered and timing.samples
+    }
+
+
+def _rates(seconds: dict[int, float], offered: Mapping[int, Outlook]) -> dict[int, float]:
+    return {budget: offered[budget].tokens / seconds[budget] for budget in seconds}

@@ -35,10 +35,14 @@ class NodeCost:
             return 0.0
         return max(statistics.median(self._slopes), 0.0)
 
+    @property
+    def learning(self) -> bool:
+        return len(self._slopes) < _SLOPES_NEEDED and self._trials < 2 * _MOST_TRIALS
+
     def wants_a_trial(self) -> bool:
         """Whether this step's trees should be their roots alone. While all trees are full, their
         times say nothing of what a node costs, so at first every other step is such a trial."""
-        if len(self._slopes) >= _SLOPES_NEEDED or self._trials >= 2 * _MOST_TRIALS:
+        if not self.learning:
             return False
         self._trials += 1
         return self._trials % 2 == 0

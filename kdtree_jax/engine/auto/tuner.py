@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float32
+from jaxtyping import Float, Float32
 
 from kdtree_jax.engine.auto.acceptance import Acceptance, RoundOutcomes
-from kdtree_jax.engine.auto.budget import BudgetPolicy, Workload, pacing_rows
+from kdtree_jax.engine.auto.budget import BudgetPolicy, Outlook, RoundTime, Workload, pacing_rows
 from kdtree_jax.engine.auto.prices import NodeCost
 from kdtree_jax.engine.buckets import Rounds
 
@@ -54,13 +54,14 @@ class Tuner:
     ) -> TreeChoice:
         """`tokens_left` has the batch's rows in order, by slot."""
         pacing = pacing_rows(tokens_left, others_wait=others_wait)
-        budget = self._policy.choose(workload, offered, self._acceptance.tokens_a_round(pacing))
+        slots = list(tokens_left)
+        budget = self._choose_budget(workload, offered, slots, pacing)
         if self._cost is None or not budget:
             return TreeChoice(budget)
         if self._cost.wants_a_trial():
-            prices = np.full((len(tokens_left), budget + 1), _UNAFFORDABLE, np.float32)
+            prices = np.full((len(slots), budget + 1), _UNAFFORDABLE, np.float32)
             return TreeChoice(budget, prices, trial=True)
-        return TreeChoice(budget, self._prices(self._cost, budget, list(tokens_left)))
+        return TreeChoice(budget, self._prices(self._cost, budget, slots))
 
     def learn(
         self,
@@ -75,30 +76,35 @@ class Tuner:
             self._acceptance.add(slots, choice.budget, outcomes)
         if not outcomes.nodes[-1].any():
             return  # rounds in which every row had ended are cheap, and would flatter their budget
+        share = self._share_read(outcomes.nodes.sum(1))
         if self._cost is not None and choice.budget:
-            seconds = self._learn_cost(self._cost, workload, choice, outcomes, seconds)
-        if not choice.trial:
-            self._policy.add_time(workload, choice.budget, seconds)
-
-    def _learn_cost(
-        self,
-        cost: NodeCost,
-        workload: Workload,
-        choice: TreeChoice,
-        outcomes: RoundOutcomes,
-        seconds: float,
-    ) -> float:
-        """Returns the time that the round would have taken with trees of their usual size."""
-        share = float(cost.share_read(outcomes.nodes.sum(1)).mean())
-        cost.add_time((workload, choice.budget), share, seconds)
+            self._cost.add_time((workload, choice.budget), share, seconds)
         if choice.trial:
-            return seconds
+            return
+        self._policy.add_time(workload, choice.budget, RoundTime(seconds, share))
         now = _Recent(float(outcomes.nodes[outcomes.nodes > 0].mean()), seconds)
         before = self._recent.get(choice.budget, now)
         recent = _Recent(*(a + _SMOOTHING * (b - a) for a, b in zip(before, now, strict=True)))
         self._recent[choice.budget] = recent
-        usual_share = float(cost.share_read(np.array(recent.nodes * outcomes.nodes.shape[1])))
-        return seconds + cost.all_experts_seconds * (usual_share - share)
+
+    def _choose_budget(
+        self, workload: Workload, offered: Sequence[int], slots: list[int], pacing: list[int]
+    ) -> int:
+        tokens = self._acceptance.tokens_a_round(pacing)
+        if self._cost is None:
+            return self._policy.choose(workload, {b: Outlook(tokens[b], 0) for b in offered}, 0)
+        nodes = self._acceptance.nodes_a_round(slots)
+        outlooks = {}
+        for budget in offered:
+            share = self._share_read(np.array(len(slots) * nodes[budget]))
+            outlooks[budget] = Outlook(tokens[budget], share)
+            # A larger tree would be cut at the same node. Until nodes have a price, all are full.
+            if budget and (self._cost.learning or not self._acceptance.fills(slots, budget)):
+                break
+        return self._policy.choose(workload, outlooks, self._cost.all_experts_seconds)
+
+    def _share_read(self, nodes: Float[np.ndarray, "*rounds"]) -> float:
+        return 0.0 if self._cost is None else float(self._cost.share_read(nodes).mean())
 
     def _prices(
         self, cost: NodeCost, budget: int, slots: list[int]
