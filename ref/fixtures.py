@@ -23,6 +23,7 @@ from ref.fused_fixtures import (
     norm_project_bundle,
     project_bundle,
     with_shared_expert,
+    write_bundle,
 )
 from ref.top_logits import top_logits
 from ref.tree import Tree, build_tree
@@ -235,6 +236,9 @@ RECIPES = {
     "latent_ragged": _recipe(latent_bundle, [0, 330, 70], 7, 2, 128, 32),
     # length, starts, heads, rank
     "expanded_tiles": _recipe(expanded_bundle, 400, [-1, 0, 320, 384], 1, 128),
+    # layers, width, tokens
+    "write_latent": _recipe(write_bundle, 5, 576, 8),
+    "write_wide": _recipe(write_bundle, 2, 1040, 1),
     # rows, columns, topk
     "top_smooth": _top(2, 20_480, 15, "smooth"),
     "top_ties": _top(3, 1000, 40, "ties"),

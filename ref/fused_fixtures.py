@@ -1,10 +1,11 @@
-"""The bundles of the fused layer's ops, and of expanded attention."""
+"""The bundles of the fused layer's ops, of expanded attention and of the cache's writes."""
 
 import numpy as np
 from numpy.random import RandomState
 
 from ref import fused
 from ref.attention import expanded_attention
+from ref.cache import write_entries
 from ref.fixture_values import Bundle, bfloat16_values, paged_cache, portable
 
 _EPS = 2.0**-6  # large enough to show in a result
@@ -105,3 +106,18 @@ def expanded_bundle(
     out = expanded_attention(length=length, scale=1 / 16, **arrays)
     settings = {"length": np.array(length, np.int32), "scale": np.array(1 / 16)}
     return arrays | settings | {"out": portable(out)}
+
+
+def write_bundle(rng: RandomState, layers: int, width: int, tokens: int) -> Bundle:
+    """Three pages of four rows. Every third write is dropped."""
+    pages, rows = np.divmod(rng.permutation(12)[:tokens].astype(np.int32), 4)
+    pages[1::6] = 3
+    pages[4::6] = 2**30
+    arrays = {
+        "cache": bfloat16_values(rng, layers, 3, 4, width),
+        "entries": bfloat16_values(rng, layers, tokens + 2, width),
+        "sources": rng.permutation(tokens + 2)[:tokens].astype(np.int32),
+        "pages": pages,
+        "rows": rows,
+    }
+    return arrays | {"out": write_entries(**arrays)}

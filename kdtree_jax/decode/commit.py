@@ -50,13 +50,18 @@ def extend_caches(
     weights: Weights,
     caches: Caches,
     rows: Rows,
-    target_kv: Sequence[Float[Array, "B N width"]],
+    target_kv: Sequence[Float[Array, "B Q width"]],
     taps: Sequence[Float[Array, "B N hidden"]],
     counts: Int32[Array, "B"],
+    path: Int32[Array, "B N"] | None = None,
 ) -> tuple[Caches, Rows]:
-    """Caches the first `counts` of N consecutive tokens that the target has processed."""
-    page_table = own_pages(rows.page_table, weights.target.runtime)
-    target = append(caches.target, target_kv, page_table, rows.lengths, counts)
+    """Caches the first `counts` of N consecutive tokens that the target has processed.
+
+    In a tree, `path` says which of `target_kv`'s nodes they are.
+    """
+    runtime = weights.target.runtime
+    place = own_pages(rows.page_table, runtime), rows.lengths, counts
+    target = append(caches.target, target_kv, *place, path, runtime.kernel_backend)
     caches = caches._replace(target=target)
     caches = extend_drafter_cache(weights, caches, rows.page_table, rows.lengths, taps, counts)
     return caches, rows._replace(lengths=rows.lengths + counts)
@@ -75,4 +80,6 @@ def extend_drafter_cache(
         return caches
     positions = lengths[:, None] + jnp.arange(taps[0].shape[1], dtype=jnp.int32)
     kv = weights.drafter.context_kv(taps, positions)
-    return caches._replace(drafter=append(caches.drafter, kv, page_table, lengths, counts))
+    backend = weights.target.runtime.kernel_backend
+    drafter = append(caches.drafter, kv, page_table, lengths, counts, backend=backend)
+    return caches._replace(drafter=drafter)

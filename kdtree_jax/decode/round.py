@@ -143,17 +143,18 @@ def accept_and_commit(
 ) -> tuple[Caches, Outcome]:
     """If `postponed`, the drafter's cache does not get the path's taps."""
     backend = weights.target.runtime.kernel_backend
+    choice, target_kv, taps = per_node
     with jax.named_scope("accept"):
-        accepted = accept_tree(tree, per_node[0].tokens, backend=backend)
+        accepted = accept_tree(tree, choice.tokens, backend=backend)
         path = accepted.accepted_path[:, : shape.longest_path]
     with jax.named_scope("commit"):
-        proposed, target_kv, taps = jax.tree.map(partial(_on_path, path), per_node)
+        proposed, taps = jax.tree.map(partial(_on_path, path), (choice, taps))
         offered = jnp.where(running, accepted.commit_len, 0)
         rows, counts = emit(rows, proposed, offered)
         if shape.budget:
             rows = _retry_without_drafts(rows, running, tree)
         due = () if postponed else taps
-        caches, rows = extend_caches(weights, caches, rows, target_kv, due, counts)
+        caches, rows = extend_caches(weights, caches, rows, target_kv, due, counts, path)
 
     emitted = jnp.arange(shape.longest_path) < counts[:, None]
     tokens = jnp.where(emitted, proposed.tokens, PAD)

@@ -10,6 +10,8 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from kdtree_jax.sharding import is_split, partition_spec
 from pallas_kernels.attention.geometry import PAGE_SIZE
+from pallas_kernels.backends import Backend
+from pallas_kernels.write_entries import write_entries
 
 Pages = Float[Array, "pages 64 width"]
 Cache = tuple[Pages, ...]
@@ -101,19 +103,27 @@ def pages_for(tokens: int) -> int:
 
 def append(
     cache: Cache,
-    kv: Sequence[Float[Array, "B N width"]],
+    kv: Sequence[Float[Array, "B Q width"]],
     page_table: Int32[Array, "B P"],
     lengths: Int32[Array, "B"],
     counts: Int32[Array, "B"],
+    path: Int32[Array, "B N"] | None = None,
+    backend: Backend = "auto",
 ) -> Cache:
-    """Writes each request's first `counts` entries after its `lengths` cached ones."""
+    """Writes each request's first `counts` entries after its `lengths` cached ones.
 
-    def write(pages: Pages, new: Array) -> Pages:
-        index = jnp.arange(new.shape[1], dtype=jnp.int32)
-        column, offset = jnp.divmod(lengths[:, None] + index, PAGE_SIZE)
-        page = jnp.take_along_axis(page_table, column, 1, mode="clip")
-        # The other entries aim past the last page and are dropped, never clamped onto live ones.
-        page = jnp.where(index < counts[:, None], page, len(pages))
-        return pages.at[page, offset].set(new, mode="drop")
-
-    return tuple(write(pages, new) for pages, new in zip(cache, kv, strict=True))
+    With a `path`, they are the entries of its first nodes.
+    """
+    if not cache:
+        return cache
+    batch, nodes, width = kv[0].shape
+    index = jnp.arange(nodes if path is None else path.shape[1], dtype=jnp.int32)
+    first_nodes = nodes * jnp.arange(batch, dtype=jnp.int32)[:, None]
+    sources = first_nodes + (index if path is None else jnp.maximum(path, 0))
+    columns, rows = jnp.divmod(lengths[:, None] + index, PAGE_SIZE)
+    pages = jnp.take_along_axis(page_table, columns, 1, mode="clip")
+    # The other entries aim past the last page and are dropped, never clamped onto live ones.
+    pages = jnp.where(index < counts[:, None], pages, NO_PAGE)
+    entries = [new.reshape(-1, width) for new in kv]
+    places = sources.ravel(), pages.ravel(), rows.ravel()
+    return write_entries(cache, entries, *places, backend=backend)

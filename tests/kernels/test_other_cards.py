@@ -36,7 +36,7 @@ def test_kimis_engine_compiles_for_eight_cards(card, flag):
     assert kernels["DraftStep"] >= FUSED_PRODUCTS | {"build_tree"}
     assert kernels["VerifyStep"] >= FUSED_KIMI | {"experts_down"}
     assert "experts_finish" in kernels["DecodeStep"]  # a plain round's single token
-    assert kernels["DecodeStep"] >= FUSED_KIMI | {"build_tree", "accept_tree"}
+    assert kernels["DecodeStep"] >= FUSED_KIMI | {"build_tree", "accept_tree", "write_entries"}
     assert "paged_attention" in kernels["PrefillStep"]
 
 

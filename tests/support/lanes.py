@@ -47,6 +47,11 @@ def _poisoned(kind):
     return Ref(np.full(kind.shape, poison, kind.dtype))
 
 
+def _input_ref(value):
+    """Only a `jax.Ref` may be written."""
+    return Ref(np.array(value[...]) if isinstance(value, jax.Ref) else np.asarray(value))
+
+
 def _halves(word):
     return np.ascontiguousarray(word).view(BF16).reshape(-1, 2).astype(np.float32)
 
@@ -177,11 +182,15 @@ def emulated():
                         body(*refs, *shared)
 
         def launch(*inputs):
-            inputs = jax.tree.map(lambda x: Ref(np.asarray(x)), inputs)
+            originals = jax.tree.leaves(inputs)
+            inputs = jax.tree.map(_input_ref, inputs)
             out = jax.tree.map(_poisoned, out_type)
             for place in np.ndindex(*grid):
                 block.update(zip(grid_names, np.int32(place), strict=True))
                 run_cluster([*inputs, *(out if isinstance(out, list) else [out])])
+            for original, ref in zip(originals, jax.tree.leaves(inputs), strict=True):
+                if isinstance(original, jax.Ref):
+                    original[...] = ref.array
             return jax.tree.map(lambda ref: jnp.asarray(ref.array), out)
 
         return launch

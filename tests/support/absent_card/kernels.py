@@ -17,6 +17,7 @@ from pallas_kernels.norm_project import norm_project
 from pallas_kernels.project import project
 from pallas_kernels.route import route
 from pallas_kernels.top_logits import top_logits
+from pallas_kernels.write_entries import write_entries
 from tests.support.absent_card.cards import pretend
 
 
@@ -64,6 +65,7 @@ def calls(array):
         (bf16(1, 8, 64, 576), bf16(1, 8, 576), *context(8, 576)),
         {"scale": 0.1, "value_dim": 512},
     )
+    yield write_entries, ([bf16(99, 64, 576)] * 61, [bf16(8, 576)] * 61, *[i32(8)] * 3), {}
     yield routed_experts, experts(2048), {}
     for tokens in 1, 64:
         stream = bf16(tokens, 7168), bf16(7168), bf16(tokens, 7168)
