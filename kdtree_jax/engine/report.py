@@ -16,7 +16,7 @@ from kdtree_jax.layers.sampler import Choice
 from pallas_kernels import Tree
 
 # For each of the N places on a row's path: its row's status and count, the token, the node, the
-# size and the promise of a tree that was cut, and then the scores.
+# size and the promise of its tree, and then the scores.
 Report = Int32[Array, "B N columns"]
 Reports = Int32[Array, "passes B N columns"]
 _SCORES = 6
@@ -27,11 +27,11 @@ def make_report(
     counts: Int32[Array, "B"],
     choice: Choice,
     path: Int32[Array, "B N"],
-    cut: Tree | None = None,
+    tree: Tree | None = None,
 ) -> Report:
     """The first `counts` of each row's N choices were emitted."""
-    nodes = jnp.ones_like(counts) if cut is None else cut.actual
-    promised = jnp.ones(len(counts), jnp.float32) if cut is None else probabilities(cut).sum(1)
+    nodes = jnp.ones_like(counts) if tree is None else tree.actual
+    promised = jnp.ones(len(counts), jnp.float32) if tree is None else probabilities(tree).sum(1)
     of_tree = nodes[:, None], lax.bitcast_convert_type(promised, jnp.int32)[:, None]
     columns = jnp.broadcast_arrays(status[:, None], counts[:, None], choice.tokens, path, *of_tree)
     logprobs = jnp.zeros(path.shape, jnp.float32) if choice.logprobs is None else choice.logprobs

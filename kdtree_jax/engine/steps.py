@@ -180,8 +180,7 @@ def report_round(
     rows: Rows, result: RoundResult, *, with_trees: bool
 ) -> tuple[Report, RoundResult | None]:
     assert result.choice is not None
-    cut = None if rows.prices is None else result.tree
-    report = make_report(rows.status, result.counts, result.choice, result.path, cut)
+    report = make_report(rows.status, result.counts, result.choice, result.path, result.tree)
     return report, result._replace(choice=None) if with_trees else None
 
 

@@ -74,7 +74,7 @@ def test_a_rounds_time_is_the_slower_of_host_and_device(host, period, monkeypatc
     def dispatch(job, rows):
         clock.now += host
         clock.device_free = max(clock.now, clock.device_free) + 24
-        driver._result = SimpleNamespace(counts=clock.device_free)
+        driver._reports = clock.device_free
 
     def wait(end):
         clock.now = max(clock.now, end)

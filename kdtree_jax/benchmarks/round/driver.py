@@ -24,6 +24,7 @@ from kdtree_jax.engine.buckets import GPU_PREFILL_SIZES, GPU_ROUNDS, Batch, Buck
 from kdtree_jax.engine.masked_steps import Step
 from kdtree_jax.engine.model_runner import ModelRunner
 from kdtree_jax.engine.plan import Start, Tile
+from kdtree_jax.engine.report import StepReport
 from kdtree_jax.engine.request import Request
 from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.engine.steps import DecodeStep, PrefillStep, StartStep
@@ -104,14 +105,13 @@ class Driver:
             buckets=buckets,
             pages=pages,
             max_model_len=length,
-            with_trees=True,
             capture_collectives=capture_collectives,
         )
         self._runners = {True: make(weights), False: make(weights.without_drafter())}
         for runner in self._runners.values():
             # Attention on zeros would run faster than on real entries.
             runner.state = runner.state._replace(caches=jax.tree.map(_noise, runner.state.caches))
-        self._result: Any = None
+        self._reports: Any = None
         # Loading a program drops every CUDA graph, which must not happen under a running round.
         _start_delay().block_until_ready()
 
@@ -171,11 +171,11 @@ class Driver:
         step = self._step(job)
         too_dear = np.arange(step.shape.budget + 1) >= job.tokens
         prices = np.tile(2 * too_dear.astype(np.float32), (len(rows), 1))
-        _, self._result = self._runners[job.uses_drafter].decode(rows, step, prices)
+        self._reports, _ = self._runners[job.uses_drafter].decode(rows, step, prices)
 
     def _check(self, job: Job) -> None:
-        actual, counts = jax.device_get((self._result.tree.actual, self._result.counts))
-        if not ((actual == job.tokens) & (counts > 0)).all():
+        outcomes = StepReport(self._reports).outcomes(list(range(self.batch)))
+        if not (outcomes.nodes == job.tokens).all():
             raise RuntimeError(f"{job.label}: a tree was not full, or the request stopped")
 
     def _run_seconds(self, job: Job, rows: list[Sequence]) -> float:
@@ -189,7 +189,7 @@ class Driver:
         self._dispatch(job, rows)
         ends = []
         for _ in range(_TIMED + 1):
-            earlier = self._result.counts
+            earlier = self._reports
             self._dispatch(job, rows)
             ends.append(_time_when_ready(earlier))
         self._check(job)
@@ -199,7 +199,7 @@ class Driver:
         with ThreadPoolExecutor(1) as watcher:
             start = watcher.submit(_time_when_ready, _start_delay())
             self._dispatch(job, rows)
-            seconds = _time_when_ready(self._result.counts) - start.result()
+            seconds = _time_when_ready(self._reports) - start.result()
         self._check(job)
         return seconds
 
