@@ -12,7 +12,6 @@ pytestmark = pytest.mark.gpu
 
 OVER_LOOPBACK = {
     "CUDA_VISIBLE_DEVICES": "0",
-    "XLA_CLIENT_MEM_FRACTION": "0.06",
     "NCCL_SOCKET_IFNAME": "lo",
     **dict.fromkeys(["NCCL_IB_DISABLE", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"], "1"),
 }
@@ -24,11 +23,10 @@ def start_job(ranks, *arguments):
         *(*arguments, "--tensor-parallel-size", ranks, "--num-processes", ranks),
         *("--coordinator-address", f"127.0.0.1:{commands.free_port()}"),
     ]
+    env = OVER_LOOPBACK | {"XLA_CLIENT_MEM_FRACTION": str(0.9 / ranks)}
     # NCCL refuses two ranks on one card of one host, so each rank names a host of its own.
     return [
-        commands.start(
-            *shared, "--process-id", rank, env=OVER_LOOPBACK | {"NCCL_HOSTID": f"h{rank}"}
-        )
+        commands.start(*shared, "--process-id", rank, env=env | {"NCCL_HOSTID": f"h{rank}"})
         for rank in range(ranks)
     ]
 
