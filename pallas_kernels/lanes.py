@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float32, Int32
 
+from pallas_kernels.launch import gpu_kernel
 from pallas_kernels.layouts import THREADS
 from pallas_kernels.ptx import PER_THREAD, ptx
 
@@ -37,7 +38,7 @@ def kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
         reduction_scratch_bytes=0,
         approx_math=True,
     )
-    return plgpu.kernel(body, compiler_params=parameters, **options)
+    return gpu_kernel(body, compiler_params=parameters, **options)
 
 
 def thread_ids() -> Word:

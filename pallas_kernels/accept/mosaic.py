@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
 from pallas_kernels.accept import walk
+from pallas_kernels.launch import gpu_kernel
 from pallas_kernels.trees import PAD
 
 
@@ -23,7 +23,7 @@ def accept_tree(
     """Returns the path, the proposed tokens and their length."""
     batch = len(token_ids)
     per_node = jax.ShapeDtypeStruct(token_ids.shape, jnp.int32)
-    return plgpu.kernel(
+    return gpu_kernel(
         _accept_tree_kernel,
         out_type=(per_node, per_node, jax.ShapeDtypeStruct((batch,), jnp.int32)),
         grid=(batch,),

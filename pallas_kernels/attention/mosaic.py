@@ -15,6 +15,7 @@ from pallas_kernels.attention.merge import Splits, merge_splits
 from pallas_kernels.attention.plan import Plan, count_blocks, make_plan
 from pallas_kernels.attention.products import COLUMNS, ROWS, Mma, Products, Wgmma
 from pallas_kernels.backends import Card
+from pallas_kernels.launch import gpu_kernel
 
 
 def why_unsupported(dtype: DTypeLike, geometry: Geometry) -> str | None:
@@ -66,7 +67,7 @@ def attend_in_splits(
     plan = _plan(lengths, visibility, page_table, geometry, products.keys, card.multiprocessors)
     blocks = len(plan.tasks)
 
-    outputs, log2_sums = plgpu.kernel(
+    outputs, log2_sums = gpu_kernel(
         partial(kernel.attention_kernel, geometry, products),
         out_type=(
             jax.ShapeDtypeStruct((blocks, ROWS, geometry.value_dim), q.dtype),

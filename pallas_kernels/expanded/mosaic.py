@@ -19,6 +19,7 @@ from jaxtyping import Array, Float, Int32
 from pallas_kernels.attention.geometry import NO_SCORE, PAGE_SIZE
 from pallas_kernels.attention.products import MATRIX, ROWS, across, per_row, swizzled, zeros
 from pallas_kernels.backends import Card
+from pallas_kernels.launch import gpu_kernel
 
 WORKERS = 2
 RANKS = 128, 256, 512
@@ -76,7 +77,7 @@ def attend(
 def _kernel(body: Callable[..., None], **options: Any) -> Callable[..., Array]:
     parameters = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0)
     threads = {"num_threads": WORKERS + 1, "thread_name": "warpgroup"}
-    return plgpu.kernel(body, compiler_params=parameters, **threads, **options)  # type: ignore[arg-type]
+    return gpu_kernel(body, compiler_params=parameters, **threads, **options)
 
 
 def _barriers(stages: int, copies: int) -> list[Any]:

@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels.experts.packing import NO_EXPERT
+from pallas_kernels.launch import gpu_kernel
 from pallas_kernels.layouts import LANES, one_warp
 from pallas_kernels.ranking import SPENT, first, keys_of
 from pallas_kernels.route.xla import LEAST_SUM
@@ -26,7 +27,7 @@ def route(
 ) -> tuple[Int32[Array, "T k"], Float32[Array, "T k"]]:
     tokens, experts = logits.shape
     padding = ((0, 0), (0, -experts % LANES))
-    return plgpu.kernel(
+    return gpu_kernel(
         partial(_route_kernel, experts, normalize, scaling),
         out_type=[jax.ShapeDtypeStruct((tokens, topk), kind) for kind in (jnp.int32, jnp.float32)],
         grid=(tokens,),

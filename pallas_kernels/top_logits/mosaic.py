@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32, Int32
 
+from pallas_kernels.launch import gpu_kernel
 from pallas_kernels.layouts import LANES, one_warp
 from pallas_kernels.ranking import SPENT, bits_of, first, keys_of
 
@@ -36,7 +37,7 @@ def top_logits(
     sums = jnp.exp(leaves - shifts[..., None]).sum(-1)
 
     per_rank = jax.ShapeDtypeStruct((rows, topk), jnp.int32)
-    top_bits, top_columns, log_totals = plgpu.kernel(
+    top_bits, top_columns, log_totals = gpu_kernel(
         _tournament_kernel,
         out_type=(per_rank, per_rank, jax.ShapeDtypeStruct((rows,), jnp.float32)),
         grid=(rows,),

@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
+from pallas_kernels.launch import gpu_kernel
 from pallas_kernels.layouts import LANES, one_warp
 from pallas_kernels.tree_build import frontier
 from pallas_kernels.tree_build.frontier import Frontier, i32
@@ -42,7 +43,7 @@ def build_tree(
         "logw": jax.ShapeDtypeStruct((batch, nodes), logw_dtype),
         "actual": jax.ShapeDtypeStruct((batch,), jnp.int32),
     }
-    outputs = plgpu.kernel(
+    outputs = gpu_kernel(
         _build_tree_kernel,
         out_type=tuple(types.values()),
         grid=(batch,),

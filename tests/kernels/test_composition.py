@@ -12,6 +12,9 @@ from jax.sharding import Mesh, PartitionSpec
 from pallas_kernels import accept_tree, backends, build_tree, verify_attention
 from ref import accept, attention, fixtures, tree
 
+# JAX only warns if a transformation traces the builder's float64 again with x64 off.
+pytestmark = pytest.mark.filterwarnings("error:Explicitly requested dtype")
+
 BUDGET, WIDTH, VALUE_DIM, SCALE, VOCABULARY = 11, 128, 64, 0.2, 3
 
 
@@ -54,13 +57,17 @@ def one_round(backend, inputs):
     return accept_tree(drafted, out[:, :, 0, :VOCABULARY].argmax(-1), backend=backend)
 
 
-def in_scan(function):
-    def scanned(inputs):
-        twice = jax.tree.map(lambda x: jnp.stack([x, x]), inputs)
-        outputs = lax.scan(lambda _, x: (None, function(x)), None, twice)[1]
-        return jax.tree.map(lambda x: x[1], outputs)
+def second_of_two(mapped, inputs):
+    twice = jax.tree.map(lambda x: jnp.stack([x, x]), inputs)
+    return jax.tree.map(lambda x: x[1], mapped(twice))
 
-    return scanned
+
+def in_scan(function):
+    return partial(second_of_two, partial(lax.map, function))
+
+
+def in_vmap(function):
+    return partial(second_of_two, jax.vmap(jax.jit(function)))
 
 
 def in_shard_map(function, devices=2):
@@ -74,7 +81,12 @@ def in_shard_map(function, devices=2):
     return mapped
 
 
-WRAPPERS = {"jit": lambda function: function, "scan": in_scan, "shard_map": in_shard_map}
+WRAPPERS = {
+    "jit": lambda function: function,
+    "scan": in_scan,
+    "vmap": in_vmap,
+    "shard_map": in_shard_map,
+}
 
 
 @pytest.mark.parametrize("x64", [False, True])
