@@ -1,13 +1,12 @@
 """Drafters whose proposals a test dictates. They keep the real drafter's context cache."""
 
-from dataclasses import replace
-
 import jax.numpy as jnp
 import numpy as np
 
+from kdtree_jax.benchmarks.common.stand_ins import with_stand_ins
 from kdtree_jax.drafters.dflash import DFlash
 from kdtree_jax.layers.embed_head import top_log_probs
-from kdtree_jax.layers.parameter import Parameter, named_parameters, with_values
+from kdtree_jax.layers.parameter import Parameter
 from tests.support import toy
 
 DEPTH = toy.DRAFTER["block_size"] - 1
@@ -33,14 +32,11 @@ class FixedLogits(DFlash):
 
 
 def _swap(weights, kind, **arrays):
-    real = weights.drafter
-    values = {name: weight[...] for name, weight in named_parameters(real).items()}
-    drafter = with_values(kind(real.config, real.runtime), values)
+    swapped = with_stand_ins(weights, {DFlash: kind})
     for name, array in arrays.items():
-        setattr(
-            drafter, name, Parameter(jnp.asarray(array), axes=(None,) * array.ndim, role="bias")
-        )
-    return replace(weights, drafter=drafter)
+        weight = Parameter(jnp.asarray(array), axes=(None,) * array.ndim, role="bias")
+        setattr(swapped.drafter, name, weight)
+    return swapped
 
 
 def scripted(weights, scripts, ranks=(0,) * DEPTH, log_probs=CONFIDENT):
