@@ -9,10 +9,11 @@ import pytest
 from kdtree_jax import SamplingParams
 from kdtree_jax.benchmarks.common import direct
 from kdtree_jax.benchmarks.common.stand_ins import with_stand_ins
+from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine import steps
-from kdtree_jax.engine.buckets import Buckets
-from kdtree_jax.engine.compile import compiler, program_files
+from kdtree_jax.engine.buckets import Batch, Buckets, Mode
+from kdtree_jax.engine.compile import compiler, program_files, programs
 from kdtree_jax.engine.model_runner import ModelRunner
 from kdtree_jax.engine.plan import Tile
 from kdtree_jax.engine.request import Request
@@ -100,3 +101,19 @@ def test_a_users_own_module_is_never_kept(weights):
         pass
 
     assert name_of(with_stand_ins(weights, {Router: Theirs})) is None
+
+
+@pytest.mark.parametrize(
+    ("devices", "rows", "budget", "concurrent"),
+    [(1, 1, 7, True), (1, 8, 7, True), (1, 16, 7, False), (1, 1, 0, False), (2, 1, 7, False)],
+)
+def test_only_a_small_round_on_one_gpu_is_concurrent(
+    devices, rows, budget, concurrent, load_on, toy_target, monkeypatch
+):
+    """Concurrent kernels cannot share buffers, which the memory plan counts on."""
+    monkeypatch.setattr(Weights, "on_gpu", True)
+    monkeypatch.setattr(programs, "start_compiling", lambda *_, gpu, **__: gpu.for_xla())
+    step = steps.DecodeStep(Batch(rows, Mode.GREEDY), TreeShape(budget, 1, 8), 1, with_trees=False)
+    compiling = programs.Programs(load_on(devices, toy_target), capture_collectives=False)
+    options = compiling.start(step, state=(), inputs=np.zeros(1, np.int32))
+    assert ("CONCURRENT" in options.values()) == concurrent

@@ -21,6 +21,8 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
     "xla_gpu_dot_merger_threshold_mb": 0,  # merging would copy the weights in every pass
 }
 
+# Kernels that do not depend on each other run at once. They cannot share buffers then.
+_CONCURRENT = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 # XLA's usual list, and the collectives. Its own all-reduce kernel cannot be captured.
 _CAPTURED_COLLECTIVES = {
@@ -33,9 +35,14 @@ _CAPTURED_COLLECTIVES = {
 
 class GpuOptions(NamedTuple):
     capture_collectives: bool = False
+    concurrent: bool = False
 
     def for_xla(self) -> dict[str, Any]:
-        return GPU_COMPILER_OPTIONS | (_CAPTURED_COLLECTIVES if self.capture_collectives else {})
+        return (
+            GPU_COMPILER_OPTIONS
+            | (_CAPTURED_COLLECTIVES if self.capture_collectives else {})
+            | (_CONCURRENT if self.concurrent else {})
+        )
 
 
 def start_compiling(

@@ -13,16 +13,20 @@ from jaxtyping import Array, Int32
 
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine.compile.compiler import GpuOptions, start_compiling
-from kdtree_jax.engine.masked_steps import DraftStep, Step, VerifyStep
+from kdtree_jax.engine.masked_steps import DraftStep, MaskedStep, Step, VerifyStep
 from kdtree_jax.engine.packing import Packing, pack
 from kdtree_jax.engine.steps import DecodeStep, PrefillStep
 from kdtree_jax.layers.parameter import name_of
+
+# Such a round's kernels leave most of a GPU idle, and their buffers are small.
+_FEW_NODES = range(2, 65)
 
 
 class Programs:
     def __init__(self, weights: Weights, *, capture_collectives: bool) -> None:
         self.compiled: dict[Step, Compiled] = {}
-        self._gpu = GpuOptions(capture_collectives) if weights.on_gpu else None
+        self._on_gpu = weights.on_gpu
+        self._capture_collectives = capture_collectives
         self._replicated = NamedSharding(weights.mesh, PartitionSpec())
         self.set_weights(weights)
         self._last_sent: tuple[np.ndarray, Array] | None = None
@@ -44,7 +48,7 @@ class Programs:
             (self._shapes(self._arrays_for(step)), state_shapes, self._shapes(pack(inputs))),
             donated=(1,),
             out_shardings=(state_shardings, self._replicated),
-            gpu=self._gpu,
+            gpu=self._gpu_options(step) if self._on_gpu else None,
         )
 
     def run(self, step: Step, state: Any, inputs: Any) -> tuple[Any, Any]:
@@ -52,6 +56,11 @@ class Programs:
         if isinstance(step, DecodeStep | DraftStep | VerifyStep):
             packed = self._on_device(packed)
         return self.compiled[step](self._arrays_for(step), state, packed)
+
+    def _gpu_options(self, step: Step) -> GpuOptions:
+        """A sharded round is many short graphs, and those are slower if they are concurrent."""
+        concurrent = self._replicated.mesh.size == 1 and _nodes(step) in _FEW_NODES
+        return GpuOptions(self._capture_collectives, concurrent)
 
     def _arrays_for(self, step: Step) -> list[Any]:
         """Even an unused array adds to a dispatch, and Kimi's layers have over a thousand."""
@@ -77,6 +86,12 @@ class Programs:
 
 def _is_in_a_layer(path: jax.tree_util.KeyPath) -> bool:
     return name_of(path[:2]) == "target.layers"
+
+
+def _nodes(step: Step) -> int:
+    if isinstance(step, DecodeStep):
+        return step.batch.size * (step.shape.budget + 1)
+    return step.size * (step.shape.budget + 1) if isinstance(step, MaskedStep) else 0
 
 
 def _run(
