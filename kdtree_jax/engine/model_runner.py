@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -224,7 +224,12 @@ class ModelRunner:
         self.state = self._allocate()
 
     def release(self) -> None:
-        """Lets go of the device's memory, though others may still hold the runner."""
+        """Lets go of the device's memory, though others may still hold the runner.
+
+        It waits for steps in flight: a report that arrives while Python exits aborts the process.
+        """
+        with suppress(jax.errors.JaxRuntimeError):  # no request is left for a failed step to cost
+            jax.block_until_ready(self.state)
         del self.state, self.weights, self.programs, self._workspaces
 
     def _run_rounds(self, step: Step, inputs: Any) -> tuple[Reports, RoundResult | None]:

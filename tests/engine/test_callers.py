@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 from kdtree_jax import LLM, load_tokenizer
@@ -97,6 +98,16 @@ def test_closing_ends_open_streams_and_frees_the_cache(toy_target):
     with pytest.raises(RuntimeError, match="the engine is closed"):
         llm.generate([[1]])
     assert not engine._thread.is_alive() and not hasattr(engine.loop.runner, "state")
+
+
+def test_closing_waits_for_a_step_that_nobody_will_read(toy_target):
+    """Its report could otherwise reach the host while Python exits, which aborts the process."""
+    slow_step = jax.jit(lambda x: jax.lax.fori_loop(0, 400, lambda _, x: jnp.tanh(x @ x), x))
+    with LLM(toy_target, **PLAIN) as llm:
+        runner = llm._client.engine.loop.runner
+        written = slow_step(jnp.ones((512, 512)))
+        runner.state = runner.state, written
+    assert written.is_ready()
 
 
 def test_dropping_an_llm_ends_its_thread_but_not_under_a_stream(toy_target, outputs):
