@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.buckets import CPU_BUDGETS, Buckets, gpu_budgets
-from kdtree_jax.engine.model_runner import ModelRunner
 from kdtree_jax.errors import UserError, require_bool, require_int
 from kdtree_jax.inputs import InputProcessor
 from kdtree_jax.layers.parameter import bytes_per_device, named_parameters
 from kdtree_jax.loading.blueprint import Blueprint, ModelOptions
 from kdtree_jax.loading.device_memory import DeviceMemory
 from kdtree_jax.loading.memory_plan import MemoryPlan
+from kdtree_jax.runner.buckets import CPU_BUDGETS, Buckets, gpu_budgets
+from kdtree_jax.runner.model_runner import ModelRunner
 from kdtree_jax.sharding import make_mesh
 from kdtree_jax.targets.protocol import Target
 from pallas_kernels.tree_build.frontier import MAX_BUDGET

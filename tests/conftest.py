@@ -20,7 +20,7 @@ import jax
 import pytest
 
 from kdtree_jax import load
-from kdtree_jax.engine.compile import compiler
+from kdtree_jax.runner import compiler
 from pallas_kernels import backends
 from tests.support import toy
 

@@ -19,7 +19,7 @@ ORDER = [
     {"client"},
     {"config"},
     {"inputs"},
-    {"engine"},
+    {"engine", "runner", "scheduler", "hosts"},
     {"loading"},
     {"decode", "text"},
     {"drafters"},

@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 from kdtree_jax.cli import hosts, program_cache
 from kdtree_jax.engine.delta import NonFiniteLogitsError
-from kdtree_jax.engine.job import HostError, Job
 from kdtree_jax.errors import UserError
+from kdtree_jax.hosts.job import HostError, Job
 from kdtree_jax.loading.device_memory import raise_memory_fraction
 from kdtree_jax.version import __version__
 from pallas_kernels.backends import BackendError

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 import jax
 from tqdm import tqdm
 
-from kdtree_jax.engine.job import Job, Watchdog
 from kdtree_jax.errors import UserError, require_int
+from kdtree_jax.hosts.job import Job, Watchdog
 
 _HEARTBEAT_SECONDS = 20  # until JAX notices a process that was killed outright
 _FAREWELL_SECONDS = 3

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 from jax._src.compilation_cache import decompress_executable
 
-from kdtree_jax.engine.compile.program_files import size_limit
+from kdtree_jax.runner.program_files import size_limit
 
 _READ_FAILURE = re.compile(r"Error reading persistent compilation cache entry for '([\w.-]+)'")
 

@@ -1,8 +1,8 @@
 """Chooses each step's batch size and mode, with an eye on what is compiled already."""
 
-from kdtree_jax.engine.buckets import Batch
-from kdtree_jax.engine.model_runner import ModelRunner
-from kdtree_jax.engine.sequence import Sequence
+from kdtree_jax.runner.buckets import Batch
+from kdtree_jax.runner.model_runner import ModelRunner
+from kdtree_jax.scheduler.sequence import Sequence
 
 _LEAST_PATIENCE_SECONDS = 2.0
 

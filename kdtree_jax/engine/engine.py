@@ -10,14 +10,14 @@ from itertools import count, product, starmap
 from typing import Any
 
 from kdtree_jax.engine import commands
-from kdtree_jax.engine.buckets import Batch
 from kdtree_jax.engine.commands import Abort, Command, RunTask, Stop, Submit
 from kdtree_jax.engine.delta import Delta
-from kdtree_jax.engine.hosts import Hosts
 from kdtree_jax.engine.inbox import Inbox, Outbox
-from kdtree_jax.engine.job import Watchdog
 from kdtree_jax.engine.loop import EngineLoop
-from kdtree_jax.engine.model_runner import ModelRunner
+from kdtree_jax.hosts.agreement import Hosts
+from kdtree_jax.hosts.job import Watchdog
+from kdtree_jax.runner.buckets import Batch
+from kdtree_jax.runner.model_runner import ModelRunner
 
 PATIENCE_SECONDS = 5.0  # for a thread that may hang in a collective, or wait for the waiter
 

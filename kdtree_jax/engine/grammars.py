@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int32
 
-from kdtree_jax.engine.masked_steps import Masks
-from kdtree_jax.engine.sequence import Sequence
+from kdtree_jax.runner.masked_steps import Masks
+from kdtree_jax.scheduler.sequence import Sequence
 from kdtree_jax.text.grammar.compiler import GrammarCompiler
 from kdtree_jax.text.grammar.grammar import Grammar, GrammarError
 from kdtree_jax.text.grammar.matcher import Matcher, mask_bytes

@@ -13,8 +13,8 @@ import numpy as np
 from kdtree_jax.decode.state import Status
 from kdtree_jax.engine.grammars import MASK_SECONDS, MOST_SAVED_SECONDS, catch_up
 from kdtree_jax.engine.mask_run import MaskRun
-from kdtree_jax.engine.report import RowReport
-from kdtree_jax.engine.sequence import Sequence
+from kdtree_jax.runner.report import RowReport
+from kdtree_jax.scheduler.sequence import Sequence
 from kdtree_jax.text.grammar.grammar import GrammarError
 from kdtree_jax.text.grammar.matcher import Mask
 

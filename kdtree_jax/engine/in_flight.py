@@ -11,9 +11,9 @@ from kdtree_jax.decode.round import RoundResult
 from kdtree_jax.engine.auto.budget import Workload
 from kdtree_jax.engine.auto.tuner import TreeChoice
 from kdtree_jax.engine.delta import Delta
-from kdtree_jax.engine.report import Reports, RowReport, StepReport, read_scores
-from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.layers.embed_head import Scores
+from kdtree_jax.runner.report import Reports, RowReport, StepReport, read_scores
+from kdtree_jax.scheduler.sequence import Sequence
 from kdtree_jax.text.grammar.matcher import Mask
 
 

@@ -19,18 +19,18 @@ from kdtree_jax.engine.auto.acceptance import RoundOutcomes
 from kdtree_jax.engine.auto.budget import Workload, workload_of
 from kdtree_jax.engine.auto.tuner import TreeChoice, Tuner
 from kdtree_jax.engine.batching import BatchPolicy
-from kdtree_jax.engine.buckets import Batch, Mode
 from kdtree_jax.engine.delta import Delta, NonFiniteLogitsError
 from kdtree_jax.engine.grammars import CompileQueue, Decide, tree_masks
 from kdtree_jax.engine.held_masks import cut_at_misses, masks_to_hold, may_hold
 from kdtree_jax.engine.in_flight import Member, SentPrefill, SentRounds, staying
-from kdtree_jax.engine.model_runner import ModelRunner
 from kdtree_jax.engine.pipeline import Pipeline
-from kdtree_jax.engine.plan import StepPlan
-from kdtree_jax.engine.report import RowReport, StepReport, read_scores
-from kdtree_jax.engine.scheduler import Scheduler
-from kdtree_jax.engine.sequence import Sequence
 from kdtree_jax.layers.embed_head import Scores
+from kdtree_jax.runner.buckets import Batch, Mode
+from kdtree_jax.runner.model_runner import ModelRunner
+from kdtree_jax.runner.report import RowReport, StepReport, read_scores
+from kdtree_jax.scheduler.plan import StepPlan
+from kdtree_jax.scheduler.scheduler import Scheduler
+from kdtree_jax.scheduler.sequence import Sequence
 from kdtree_jax.text.grammar.grammar import Grammar
 from pallas_kernels.attention.geometry import PAGE_SIZE
 

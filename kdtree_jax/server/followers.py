@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import jax
 
-from kdtree_jax.engine.job import Job
+from kdtree_jax.hosts.job import Job
 
 _FOLDER = "drain"
 

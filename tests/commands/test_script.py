@@ -8,7 +8,7 @@ import pytest
 
 from kdtree_jax import __main__ as script
 from kdtree_jax import __version__
-from kdtree_jax.engine.compile import program_files
+from kdtree_jax.runner import program_files
 from tests.support import commands
 
 

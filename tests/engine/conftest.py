@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from kdtree_jax import LLM
-from kdtree_jax.engine import buckets
 from kdtree_jax.loading.blueprint import Blueprint
+from kdtree_jax.runner import buckets
 from tests.support import drafters, toy
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
 

@@ -11,8 +11,8 @@ from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.engine.auto.acceptance import RoundOutcomes
 from kdtree_jax.engine.auto.budget import BudgetPolicy, Outlook, RoundTime, workload_of
 from kdtree_jax.engine.auto.tuner import Tuner
-from kdtree_jax.engine.buckets import GPU_ROUNDS, ONE_ROUND, Buckets
 from kdtree_jax.engine.pipeline import Pipeline
+from kdtree_jax.runner.buckets import GPU_ROUNDS, ONE_ROUND, Buckets
 
 # A round's time at each budget.
 CPU = {0: 1.0, 7: 3.0}

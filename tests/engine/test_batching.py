@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from kdtree_jax import LLM
-from kdtree_jax.engine import batching, buckets, packing
-from kdtree_jax.engine.buckets import Batch, Mode
+from kdtree_jax.engine import batching
 from kdtree_jax.engine.loop import EngineLoop
-from kdtree_jax.engine.steps import DecodeStep, PrefillStep
+from kdtree_jax.runner import buckets, packing
+from kdtree_jax.runner.buckets import Batch, Mode
+from kdtree_jax.runner.steps import DecodeStep, PrefillStep
 from tests.support import draws, engines, toy
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
 

@@ -11,7 +11,7 @@ import pytest
 
 from kdtree_jax import LLM, load_tokenizer
 from kdtree_jax.client.output import OutputProcessor
-from kdtree_jax.engine.model_runner import ModelRunner
+from kdtree_jax.runner.model_runner import ModelRunner
 from tests.support import engines
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
 

@@ -13,13 +13,13 @@ import pytest
 
 from kdtree_jax import SamplingParams, prefill
 from kdtree_jax.engine import grammars
-from kdtree_jax.engine.buckets import Batch, Mode, Rounds
 from kdtree_jax.engine.call import Call
 from kdtree_jax.engine.mask_run import TOKENS_TO_PAY, MaskRun
-from kdtree_jax.engine.masked_steps import CommitStep, MaskedStep, VerifyStep
 from kdtree_jax.engine.request import Request
-from kdtree_jax.engine.steps import RewindStep, StartStep
 from kdtree_jax.errors import UserError
+from kdtree_jax.runner.buckets import Batch, Mode, Rounds
+from kdtree_jax.runner.masked_steps import CommitStep, MaskedStep, VerifyStep
+from kdtree_jax.runner.steps import RewindStep, StartStep
 from kdtree_jax.text.grammar.grammar import Grammar, GrammarError
 from kdtree_jax.text.grammar.matcher import Matcher
 from tests.support import engines, toy

@@ -9,11 +9,11 @@ import pytest
 from kdtree_jax import LLM, SamplingParams, generate
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.engine.auto import tuner
-from kdtree_jax.engine.buckets import Buckets, Rounds
 from kdtree_jax.engine.delta import NonFiniteLogitsError
 from kdtree_jax.errors import UserError
 from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.device_memory import DeviceMemory
+from kdtree_jax.runner.buckets import Buckets, Rounds
 from tests.support import commands, drafters, engines, probes, toy
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
 

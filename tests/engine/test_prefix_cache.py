@@ -9,8 +9,8 @@ from kdtree_jax import LLM, load_tokenizer
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.engine.auto.budget import BudgetPolicy
-from kdtree_jax.engine.buckets import Rounds
 from kdtree_jax.loading.blueprint import ModelOptions
+from kdtree_jax.runner.buckets import Rounds
 from tests.support import engines, toy
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
 

@@ -11,13 +11,12 @@ from kdtree_jax.benchmarks.common import direct
 from kdtree_jax.benchmarks.common.stand_ins import with_stand_ins
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine import steps
-from kdtree_jax.engine.buckets import Batch, Buckets, Mode
-from kdtree_jax.engine.compile import compiler, program_files, programs
-from kdtree_jax.engine.model_runner import ModelRunner
-from kdtree_jax.engine.plan import Tile
 from kdtree_jax.engine.request import Request
 from kdtree_jax.layers.moe import Router
+from kdtree_jax.runner import compiler, program_files, programs, steps
+from kdtree_jax.runner.buckets import Batch, Buckets, Mode
+from kdtree_jax.runner.model_runner import ModelRunner
+from kdtree_jax.scheduler.plan import Tile
 from tests.support import commands
 
 
@@ -80,7 +79,7 @@ def test_whatever_shapes_a_program_is_in_its_name(weights, monkeypatch):
 def test_another_process_finds_the_same_name(weights, toy_target, toy_drafter):
     script = """
 import sys, jax, kdtree_jax
-from kdtree_jax.engine.compile.program_files import path_for
+from kdtree_jax.runner.program_files import path_for
 weights = kdtree_jax.load(*sys.argv[1:], tensor_parallel_size=1, dtype="float32")
 print(path_for((jax.tree.structure(weights),), weights.mesh))
 """

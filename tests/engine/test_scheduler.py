@@ -7,8 +7,8 @@ from collections import Counter, deque
 import pytest
 
 from kdtree_jax import SamplingParams
-from kdtree_jax.engine.scheduler import Scheduler
-from kdtree_jax.engine.sequence import Sequence
+from kdtree_jax.scheduler.scheduler import Scheduler
+from kdtree_jax.scheduler.sequence import Sequence
 
 PAGE, CONTEXT, ROUND = 64, 400, 8
 

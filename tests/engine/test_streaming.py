@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kdtree_jax import load_tokenizer
-from kdtree_jax.engine.buckets import Rounds
+from kdtree_jax.runner.buckets import Rounds
 from tests.support.requests import PROMPTS, TWENTY
 
 

@@ -12,9 +12,9 @@ import openai
 import pytest
 
 from kdtree_jax.engine.loop import EngineLoop
-from kdtree_jax.engine.model_runner import ModelRunner
 from kdtree_jax.errors import UserError
 from kdtree_jax.inputs import InputProcessor
+from kdtree_jax.runner.model_runner import ModelRunner
 from kdtree_jax.server.listener import bind
 from kdtree_jax.server.options import ServerOptions
 from tests.support.engines import assert_nothing_is_left, held_after

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from kdtree_jax.engine.loop import EngineLoop
-from kdtree_jax.engine.model_runner import ModelRunner
+from kdtree_jax.runner.model_runner import ModelRunner
 
 
 def when_idle(llm, look):

@@ -14,7 +14,7 @@ from kdtree_jax.decode.tree_cut import nodes_worth_keeping
 from kdtree_jax.engine.auto.acceptance import RoundOutcomes
 from kdtree_jax.engine.auto.budget import workload_of
 from kdtree_jax.engine.auto.tuner import TreeChoice, Tuner
-from kdtree_jax.engine.buckets import GPU_ROUNDS, gpu_budgets
+from kdtree_jax.runner.buckets import GPU_ROUNDS, gpu_budgets
 
 _EXPERTS = 384
 _EXPERT_SHARE = 8 / 384

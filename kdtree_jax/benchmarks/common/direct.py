@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from itertools import batched, cycle, islice
 
-from kdtree_jax.engine.buckets import Mode
-from kdtree_jax.engine.model_runner import ModelRunner
-from kdtree_jax.engine.plan import Start, Tile
 from kdtree_jax.engine.request import Request
-from kdtree_jax.engine.sequence import Sequence
+from kdtree_jax.runner.buckets import Mode
+from kdtree_jax.runner.model_runner import ModelRunner
+from kdtree_jax.scheduler.plan import Start, Tile
+from kdtree_jax.scheduler.sequence import Sequence
 
 
 def seated(runner: ModelRunner, requests: Iterable[Request]) -> list[Sequence]:

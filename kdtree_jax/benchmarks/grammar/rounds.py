@@ -15,12 +15,12 @@ from kdtree_jax.benchmarks.grammar.records import record_schema
 from kdtree_jax.cli.command import note
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.decode.sampling_params import SamplingParams
-from kdtree_jax.engine.buckets import Batch
 from kdtree_jax.engine.call import Call
 from kdtree_jax.engine.delta import Delta
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, require_int
 from kdtree_jax.loading.locate import load_tokenizer
+from kdtree_jax.runner.buckets import Batch
 from kdtree_jax.text.grammar.grammar import Grammar
 
 # More items than fit in any output, so that a model with random weights cannot end early. It stays

@@ -13,7 +13,7 @@ import numpy as np
 from kdtree_jax.benchmarks.common.timing import Ceilings, busy, profile, repeating, require_gpu
 from kdtree_jax.benchmarks.kernels.cases import Case, cases
 from kdtree_jax.cli.command import note
-from kdtree_jax.engine.compile.compiler import GPU_COMPILER_OPTIONS
+from kdtree_jax.runner.compiler import GPU_COMPILER_OPTIONS
 
 _CALLS = 24
 _TOLERANCE = 2e-2  # between two bfloat16 results, each within 1e-2 of the truth

@@ -14,11 +14,11 @@ from kdtree_jax.cli.model_flags import make_config
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.state import Status
-from kdtree_jax.engine.buckets import Batch, Mode
-from kdtree_jax.engine.model_runner import ModelRunner
 from kdtree_jax.engine.request import Request
-from kdtree_jax.engine.steps import PrefillStep, StartStep
 from kdtree_jax.errors import UserError
+from kdtree_jax.runner.buckets import Batch, Mode
+from kdtree_jax.runner.model_runner import ModelRunner
+from kdtree_jax.runner.steps import PrefillStep, StartStep
 
 _ROUNDS = 8
 _PROMPT_TOKENS = 2048

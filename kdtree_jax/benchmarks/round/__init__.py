@@ -24,8 +24,8 @@ from kdtree_jax.cli import hosts
 from kdtree_jax.cli.command import note
 from kdtree_jax.decode.prefill import GPU_PREFILL_CHUNK
 from kdtree_jax.decode.tree_shape import TreeShape
-from kdtree_jax.engine.buckets import Mode
 from kdtree_jax.errors import UserError, require_int
+from kdtree_jax.runner.buckets import Mode
 
 _ROOM = 256  # for the tokens that the timed rounds add
 

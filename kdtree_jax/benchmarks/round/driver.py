@@ -20,15 +20,15 @@ from kdtree_jax.benchmarks.common import direct
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.buckets import GPU_PREFILL_SIZES, GPU_ROUNDS, Batch, Buckets, Mode
-from kdtree_jax.engine.masked_steps import Step
-from kdtree_jax.engine.model_runner import ModelRunner
-from kdtree_jax.engine.plan import Start, Tile
-from kdtree_jax.engine.report import StepReport
 from kdtree_jax.engine.request import Request
-from kdtree_jax.engine.sequence import Sequence
-from kdtree_jax.engine.steps import DecodeStep, PrefillStep, StartStep
 from kdtree_jax.layers.cache import pages_for
+from kdtree_jax.runner.buckets import GPU_PREFILL_SIZES, GPU_ROUNDS, Batch, Buckets, Mode
+from kdtree_jax.runner.masked_steps import Step
+from kdtree_jax.runner.model_runner import ModelRunner
+from kdtree_jax.runner.report import StepReport
+from kdtree_jax.runner.steps import DecodeStep, PrefillStep, StartStep
+from kdtree_jax.scheduler.plan import Start, Tile
+from kdtree_jax.scheduler.sequence import Sequence
 
 _TIMED = 8  # dispatches
 _REPEATS = 3

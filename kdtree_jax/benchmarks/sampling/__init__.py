@@ -12,10 +12,10 @@ import numpy as np
 
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.state import sampler_of
-from kdtree_jax.engine.compile.compiler import GPU_COMPILER_OPTIONS
 from kdtree_jax.errors import require_int
 from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.layers.sampler import sample_tokens
+from kdtree_jax.runner.compiler import GPU_COMPILER_OPTIONS
 
 _NODES = 1, 8, 32, 256
 _CALLS = 100

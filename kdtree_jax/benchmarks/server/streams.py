@@ -11,8 +11,8 @@ from kdtree_jax.cli.command import note
 from kdtree_jax.cli.model_flags import make_config
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.decode.sampling_params import SamplingParams
-from kdtree_jax.engine.buckets import Batch, Mode
 from kdtree_jax.errors import require_int
+from kdtree_jax.runner.buckets import Batch, Mode
 
 _OPENINGS = "def read_{}(path):\n", "class Table{}:\n", "import os\n\nLIMIT = {}\n", "# Step {}: "
 

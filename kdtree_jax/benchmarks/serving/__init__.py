@@ -12,7 +12,7 @@ from kdtree_jax.benchmarks.serving import cases
 from kdtree_jax.benchmarks.serving.traffic import Traffic
 from kdtree_jax.cli.command import note
 from kdtree_jax.client.client import EngineClient
-from kdtree_jax.engine.buckets import Batch, Mode
+from kdtree_jax.runner.buckets import Batch, Mode
 
 _CASES = {
     "one-prompt": cases.one_prompt,

@@ -23,11 +23,11 @@ from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.prefill import PREFILL_CHUNK
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.tree_shape import TreeShape
-from kdtree_jax.engine.buckets import Batch
 from kdtree_jax.engine.loop import EngineLoop
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, require_int
 from kdtree_jax.loading.dummy import with_random_weights
+from kdtree_jax.runner.buckets import Batch
 from kdtree_jax.training.corpus import DEFAULT_SOURCES
 
 _SAMPLED = {"temperature": 1.0, "top_p": 0.95}  # as Moonshot recommends

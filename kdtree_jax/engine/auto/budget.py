@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kdtree_jax.engine.buckets import ONE_ROUND, Rounds
+from kdtree_jax.runner.buckets import ONE_ROUND, Rounds
 
 _FIRST_TRIES = 2  # a program's first run is slow
 _SETTLING = 16  # steps; a shorter workload, as when a batch drains, is not worth timing

@@ -9,7 +9,7 @@ from jaxtyping import Float, Float32
 from kdtree_jax.engine.auto.acceptance import Acceptance, RoundOutcomes
 from kdtree_jax.engine.auto.budget import BudgetPolicy, Outlook, RoundTime, Workload, pacing_rows
 from kdtree_jax.engine.auto.prices import NodeCost
-from kdtree_jax.engine.buckets import Rounds
+from kdtree_jax.runner.buckets import Rounds
 
 _SMOOTHING = 0.25  # the weight of a step in a running mean
 _LEAST_SAVING = 0.1  # of a round's time; where cutting every tree saves less, noise sets the price

@@ -17,14 +17,14 @@ import jax.numpy as jnp
 
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.buckets import Batch, Mode
-from kdtree_jax.engine.model_runner import ModelRunner
 from kdtree_jax.layers import moe
 from kdtree_jax.layers.parameter import named_parameters, sharding_of, with_values
 from kdtree_jax.layers.prepare import prepare_weights
 from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.device_memory import DeviceMemory
 from kdtree_jax.loading.locate import locate
+from kdtree_jax.runner.buckets import Batch, Mode
+from kdtree_jax.runner.model_runner import ModelRunner
 from tests.support.absent_card.cards import pretend
 
 _LAYERS = 2

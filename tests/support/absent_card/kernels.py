@@ -6,7 +6,7 @@ from functools import partial
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from kdtree_jax.engine.compile.compiler import GPU_COMPILER_OPTIONS
+from kdtree_jax.runner.compiler import GPU_COMPILER_OPTIONS
 from pallas_kernels import Tree, accept_tree, build_tree, verify_attention
 from pallas_kernels.absorb import absorb
 from pallas_kernels.attention import grouped_attention

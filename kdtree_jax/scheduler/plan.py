@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kdtree_jax.engine.sequence import Sequence
+from kdtree_jax.scheduler.sequence import Sequence
 
 
 class Tile(NamedTuple):

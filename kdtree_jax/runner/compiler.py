@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.stages import Compiled, Lowered
 
-from kdtree_jax.engine.compile import program_files
+from kdtree_jax.runner import program_files
 
 GPU_COMPILER_OPTIONS: dict[str, Any] = {
     "xla_gpu_graph_min_graph_size": 1,  # short runs of kernels between collectives are graphs too

@@ -20,12 +20,12 @@ from kdtree_jax.decode.score import score_tiles
 from kdtree_jax.decode.state import DecodeState, Rows, Status
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Caches, Weights
-from kdtree_jax.engine.buckets import Batch, Mode
-from kdtree_jax.engine.report import Report, Reports, make_report, pack_scores
 from kdtree_jax.layers import context_parallel
 from kdtree_jax.layers.cache import Pages
 from kdtree_jax.layers.embed_head import Scores
 from kdtree_jax.layers.sampler import Choice
+from kdtree_jax.runner.buckets import Batch, Mode
+from kdtree_jax.runner.report import Report, Reports, make_report, pack_scores
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
 

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from kdtree_jax.engine.prefix_cache import PrefixCache
+from kdtree_jax.scheduler.prefix_cache import PrefixCache
 
 
 class PagePool:

@@ -12,11 +12,11 @@ from jax.stages import Compiled
 from jaxtyping import Array, Int32
 
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.compile.compiler import GpuOptions, start_compiling
-from kdtree_jax.engine.masked_steps import DraftStep, MaskedStep, Step, VerifyStep
-from kdtree_jax.engine.packing import Packing, pack
-from kdtree_jax.engine.steps import DecodeStep, PrefillStep
 from kdtree_jax.layers.parameter import name_of
+from kdtree_jax.runner.compiler import GpuOptions, start_compiling
+from kdtree_jax.runner.masked_steps import DraftStep, MaskedStep, Step, VerifyStep
+from kdtree_jax.runner.packing import Packing, pack
+from kdtree_jax.runner.steps import DecodeStep, PrefillStep
 
 # Such a round's kernels leave most of a GPU idle, and their buffers are small.
 _FEW_NODES = range(2, 65)

@@ -11,12 +11,11 @@ from kdtree_jax.decode.packed_prefill import Tiles
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.setting_checks import MAX_BIASES
 from kdtree_jax.decode.state import Rows, Status, edits_of, sampler_of
-from kdtree_jax.engine.buckets import Batch
 from kdtree_jax.engine.grammars import no_masks, start_mask
-from kdtree_jax.engine.masked_steps import CommitStep, DraftStep, Step, VerifyStep
-from kdtree_jax.engine.plan import Start, Tile
-from kdtree_jax.engine.sequence import Sequence
-from kdtree_jax.engine.steps import (
+from kdtree_jax.layers.cache import NO_PAGE, pages_for
+from kdtree_jax.runner.buckets import Batch
+from kdtree_jax.runner.masked_steps import CommitStep, DraftStep, Step, VerifyStep
+from kdtree_jax.runner.steps import (
     BatchRows,
     CopyStep,
     DecodeStep,
@@ -28,7 +27,8 @@ from kdtree_jax.engine.steps import (
     ScoreStep,
     StartStep,
 )
-from kdtree_jax.layers.cache import NO_PAGE, pages_for
+from kdtree_jax.scheduler.plan import Start, Tile
+from kdtree_jax.scheduler.sequence import Sequence
 from kdtree_jax.text.grammar.matcher import Mask
 from pallas_kernels.attention.geometry import PAGE_SIZE
 from pallas_kernels.trees import PAD

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from itertools import count
 from operator import attrgetter
 
-from kdtree_jax.engine.pages import PagePool
-from kdtree_jax.engine.plan import Start, StepPlan, Tile
-from kdtree_jax.engine.sequence import Sequence
+from kdtree_jax.scheduler.pages import PagePool
+from kdtree_jax.scheduler.plan import Start, StepPlan, Tile
+from kdtree_jax.scheduler.sequence import Sequence
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
 

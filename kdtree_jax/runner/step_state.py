@@ -4,9 +4,9 @@ from typing import Any
 
 from kdtree_jax.decode.state import Rows
 from kdtree_jax.decode.weights import Caches
-from kdtree_jax.engine.buckets import Mode
-from kdtree_jax.engine.masked_steps import CommitStep, DraftStep, Step, VerifyStep
-from kdtree_jax.engine.steps import (
+from kdtree_jax.runner.buckets import Mode
+from kdtree_jax.runner.masked_steps import CommitStep, DraftStep, Step, VerifyStep
+from kdtree_jax.runner.steps import (
     CopyStep,
     DecodeStep,
     DeviceState,

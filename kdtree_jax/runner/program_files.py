@@ -33,7 +33,7 @@ _SETTINGS = "jax_enable_x64", "jax_default_matmul_precision", "jax_disable_most_
 
 
 def _source_digest() -> str:
-    packages = Path(__file__).parents[2], Path(pallas_kernels.__file__).parent
+    packages = Path(__file__).parents[1], Path(pallas_kernels.__file__).parent
     files = (file for package in packages for file in sorted(package.rglob("*.py")))
     texts = (file.read_bytes() for file in files if file.is_file())  # editors leave broken links
     return hashlib.sha256(b"\0".join(texts)).hexdigest()

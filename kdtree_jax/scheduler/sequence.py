@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.mask_run import MaskRun
-from kdtree_jax.engine.prefix_cache import first_hash, next_hash
 from kdtree_jax.layers.cache import pages_for
+from kdtree_jax.scheduler.prefix_cache import first_hash, next_hash
 from kdtree_jax.text.grammar.grammar import GrammarError
 from kdtree_jax.text.grammar.matcher import Matcher
 from pallas_kernels.attention.geometry import PAGE_SIZE

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
-from kdtree_jax.engine.job import Job
 from kdtree_jax.errors import UserError
+from kdtree_jax.hosts.job import Job
 
 _ENGINES = count()  # every process makes its engines in the same order
 _CLOSED = "closed"

@@ -15,9 +15,9 @@ from tqdm import tqdm
 from kdtree_jax.decode.round import RoundResult
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.buckets import Batch, Buckets, Mode
-from kdtree_jax.engine.compile.programs import Programs
-from kdtree_jax.engine.masked_steps import (
+from kdtree_jax.layers.parameter import named_parameters, with_values
+from kdtree_jax.runner.buckets import Batch, Buckets, Mode
+from kdtree_jax.runner.masked_steps import (
     CommitStep,
     DraftStep,
     MaskedStep,
@@ -26,12 +26,11 @@ from kdtree_jax.engine.masked_steps import (
     VerifyStep,
     Workspace,
 )
-from kdtree_jax.engine.plan import Start, Tile
-from kdtree_jax.engine.report import Reports
-from kdtree_jax.engine.sequence import Sequence
-from kdtree_jax.engine.step_inputs import StepInputs
-from kdtree_jax.engine.step_state import needed_by, updated
-from kdtree_jax.engine.steps import (
+from kdtree_jax.runner.programs import Programs
+from kdtree_jax.runner.report import Reports
+from kdtree_jax.runner.step_inputs import StepInputs
+from kdtree_jax.runner.step_state import needed_by, updated
+from kdtree_jax.runner.steps import (
     BatchRows,
     CopyStep,
     DecodeStep,
@@ -41,7 +40,8 @@ from kdtree_jax.engine.steps import (
     ScoreStep,
     StartStep,
 )
-from kdtree_jax.layers.parameter import named_parameters, with_values
+from kdtree_jax.scheduler.plan import Start, Tile
+from kdtree_jax.scheduler.sequence import Sequence
 from kdtree_jax.text.grammar.compiler import GrammarCompiler
 from kdtree_jax.text.grammar.matcher import Mask
 from pallas_kernels.attention.geometry import PAGE_SIZE

@@ -18,9 +18,9 @@ from kdtree_jax.decode.round import RoundResult, accept_and_commit, draft_tree, 
 from kdtree_jax.decode.state import Rows
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Caches, Weights
-from kdtree_jax.engine.buckets import Mode
-from kdtree_jax.engine.report import Reports
-from kdtree_jax.engine.steps import (
+from kdtree_jax.runner.buckets import Mode
+from kdtree_jax.runner.report import Reports
+from kdtree_jax.runner.steps import (
     BatchRows,
     CopyStep,
     DecodeStep,

@@ -1,1 +1,0 @@
-"""Compiles programs ahead of their first call, and keeps them on disk."""

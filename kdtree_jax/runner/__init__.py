@@ -1,0 +1,1 @@
+"""The device's arrays, and the compiled programs that work on them."""
