@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.errors import UserError, require_bool, require_int
+from kdtree_jax.errors import UserError, require_int
 from kdtree_jax.inputs import InputProcessor
 from kdtree_jax.layers.parameter import bytes_per_device, named_parameters
-from kdtree_jax.loading.blueprint import Blueprint, ModelOptions
+from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.loading.device_memory import DeviceMemory
 from kdtree_jax.loading.memory_plan import MemoryPlan
+from kdtree_jax.options import Options
 from kdtree_jax.runner.buckets import CPU_BUDGETS, Buckets, gpu_budgets
 from kdtree_jax.runner.model_runner import ModelRunner
 from kdtree_jax.sharding import make_mesh
 from kdtree_jax.targets.protocol import Target
-from pallas_kernels.tree_build.frontier import MAX_BUDGET
 
 # With fewer experts on a device, cutting a tree takes longer than reading them would.
 _LEAST_EXPERT_BYTES = 2**30
@@ -29,42 +29,23 @@ class EngineConfig:
     capture_collectives: bool = False
 
     @classmethod
-    def make(
-        cls,
-        options: ModelOptions,
-        *,
-        tree_budget: int | str = "auto",
-        draft_topk: int | None = None,
-        max_model_len: int | None = None,
-        max_num_seqs: int = 32,
-        max_cache_tokens: int | None = None,
-        enable_prefix_caching: bool = True,
-        capture_collectives: bool = False,
-        memory: DeviceMemory | None = None,
-    ) -> "EngineConfig":
+    def make(cls, options: Options, *, memory: DeviceMemory | None = None) -> "EngineConfig":
         """With `memory`, plans for devices that need not be here."""
-        fixed = (
-            None
-            if tree_budget == "auto"
-            else require_int("tree_budget", tree_budget, 0, MAX_BUDGET)
-        )
-        if draft_topk is not None:
-            require_int("draft_topk", draft_topk, 1)
-        max_num_seqs = require_int("max_num_seqs", max_num_seqs, 1)
-        capture_collectives = require_bool("capture_collectives", capture_collectives)
-        prefix_caching = require_bool("enable_prefix_caching", enable_prefix_caching)
+        fixed = None if isinstance(options.tree_budget, str) else options.tree_budget
+        draft_topk = options.draft_topk
+        max_model_len = options.max_model_len
+        max_num_seqs = options.max_num_seqs
+        max_cache_tokens = options.max_cache_tokens
 
         blueprint = Blueprint.read(options, with_drafter=fixed != 0)
         config = blueprint.target.config
         if max_model_len is not None:
-            max_model_len = require_int("max_model_len", max_model_len, 2, config.max_positions)
-        if max_cache_tokens is not None:
-            max_cache_tokens = require_int("max_cache_tokens", max_cache_tokens, 2)
-            if max_cache_tokens < (max_model_len or 0):
-                raise UserError(
-                    f"max_cache_tokens ({max_cache_tokens}) must be at least max_model_len "
-                    f"({max_model_len}), so that the longest request fits"
-                )
+            require_int("max_model_len", max_model_len, 2, config.max_positions)
+        if max_cache_tokens is not None and max_cache_tokens < (max_model_len or 0):
+            raise UserError(
+                f"max_cache_tokens ({max_cache_tokens}) must be at least max_model_len "
+                f"({max_model_len}), so that the longest request fits"
+            )
         if memory is None:
             blueprint.kernel_backends()  # a back end that cannot run should not cost a download
             memory = DeviceMemory.here(make_mesh(blueprint.target.runtime.shards).size)
@@ -89,7 +70,9 @@ class EngineConfig:
             max_cache_tokens=max_cache_tokens,
             tokens_a_pass=buckets.tokens_a_pass,
         )
-        return cls(blueprint, buckets, plan, prefix_caching, capture_collectives)
+        return cls(
+            blueprint, buckets, plan, options.enable_prefix_caching, options.capture_collectives
+        )
 
     @property
     def shape(self) -> TreeShape:

@@ -1,8 +1,11 @@
 """`LLM` and `load`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, Self
+from functools import wraps
+from textwrap import fill
+from typing import Any, Concatenate, Self
 
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.client.completion import Completion
@@ -11,90 +14,47 @@ from kdtree_jax.decode.sampling_params import Sampling, SamplingParams, one_for_
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.errors import UserError, blaming
 from kdtree_jax.inputs import Prompt, is_list_of_conversations, prompt_list
-from kdtree_jax.loading.blueprint import ModelOptions
-from kdtree_jax.loading.locate import ModelName
 from kdtree_jax.loading.new_weights import WeightSource
+from kdtree_jax.options import DECLARATIONS, DEMO, ModelName, Options
 from kdtree_jax.text.grammar.tool_choice import ToolChoice
 from kdtree_jax.text.messages import Message
 from kdtree_jax.text.tools.declarations import Tool
 from kdtree_jax.text.transcript import Piece
-from pallas_kernels.backends import Backend
+
+_LOAD_OPTIONS = [name for name, declared in DECLARATIONS.items() if declared.shapes_weights]
+
+
+def _document(summary: str, names: Iterable[str]) -> str:
+    """A docstring that lists these options."""
+    entries = (f"{name}: {DECLARATIONS[name].meaning}." for name in names)
+    lines = (fill(entry, initial_indent=" " * 4, subsequent_indent=" " * 8) for entry in entries)
+    return "\n".join([summary, "", "Args:", *lines])
+
+
+def _taking_the_fields_of[**P](
+    make: Callable[P, Options],
+) -> Callable[[Callable[[Any, Options], None]], Callable[Concatenate[Any, P], None]]:
+    """Gives `__init__(self, options)` the signature of `make`, for callers, help() and editors."""
+
+    def decorate(init: Callable[[Any, Options], None]) -> Callable[Concatenate[Any, P], None]:
+        @wraps(init)
+        def with_fields(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> None:
+            init(self, make(*args, **kwargs))
+
+        vars(with_fields)["__signature__"] = inspect.signature(vars(make)["__init__"])
+        return with_fields
+
+    return decorate
 
 
 class LLM:
-    """A target model and its drafter, loaded and ready to generate.
+    __doc__ = _document(
+        "A target model and its drafter, loaded and ready to generate.", DECLARATIONS
+    )
 
-    Args:
-        model: "demo", a folder (Hugging Face or converted), a hub id or a "preset:" name.
-        draft_model: a DFlash drafter, named the same way, or "ngram", which needs no weights.
-            The demo has its own; any other model gets "ngram".
-        tree_budget: tree nodes besides the root, from 0 (plain decoding) to 512. "auto" times a
-            few budgets as it runs, and uses the one that gives the most tokens a second.
-        draft_topk: candidates for each draft position; by default the budget. At most 64 are used.
-        dtype: "bfloat16", "float32", or "auto" for float32 on a CPU and bfloat16 on a GPU.
-        tensor_parallel_size: devices to split over; by default as many as the shapes allow.
-        max_model_len: the most tokens in a prompt and its output; by default the smaller of the
-            config's limit and what fits.
-        max_num_seqs: the most requests that run at once.
-        kernel_backend: "mosaic", "xla", or "auto" for Mosaic wherever it can run.
-        load_format: "auto", or "dummy" for random weights.
-        draft_causal: whether the drafter's sliding layers are causal inside the block.
-        draft_rope_amplitude: the amplitude of the drafter's cos and sin. Both default to what
-            the drafter's config implies, and change only the acceptance length.
-        revision, draft_revision: a branch, tag or commit of a hub id.
-        enable_prefix_caching: reuse the cached pages of any prefix that was seen before.
-        max_cache_tokens: the page pool's size; by default what fits, up to a full context for
-            each slot. `max_model_len`'s default follows it down.
-        capture_collectives: on GPUs, put the collectives inside the CUDA graphs.
-        context_parallel: split an MLA target's cache over the devices, where each would keep a
-            copy. Several times as many tokens fit, for two more collectives a layer.
-    """
-
-    def __init__(
-        self,
-        model: ModelName = "demo",
-        draft_model: ModelName | None = None,
-        tree_budget: int | str = "auto",
-        draft_topk: int | None = None,
-        dtype: str = "auto",
-        tensor_parallel_size: int | None = None,
-        max_model_len: int | None = None,
-        max_num_seqs: int = 32,
-        kernel_backend: Backend = "auto",
-        load_format: str = "auto",
-        *,
-        draft_causal: bool | None = None,
-        draft_rope_amplitude: float | None = None,
-        revision: str | None = None,
-        draft_revision: str | None = None,
-        enable_prefix_caching: bool = True,
-        max_cache_tokens: int | None = None,
-        capture_collectives: bool = False,
-        context_parallel: bool = False,
-    ) -> None:
-        options = ModelOptions(
-            model=model,
-            draft_model=draft_model,
-            dtype=dtype,
-            tensor_parallel_size=tensor_parallel_size,
-            kernel_backend=kernel_backend,
-            load_format=load_format,
-            draft_causal=draft_causal,
-            draft_rope_amplitude=draft_rope_amplitude,
-            revision=revision,
-            draft_revision=draft_revision,
-            context_parallel=context_parallel,
-        )
-        self._config = EngineConfig.make(
-            options,
-            tree_budget=tree_budget,
-            draft_topk=draft_topk,
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_cache_tokens=max_cache_tokens,
-            enable_prefix_caching=enable_prefix_caching,
-            capture_collectives=capture_collectives,
-        )
+    @_taking_the_fields_of(Options)
+    def __init__(self, options: Options) -> None:
+        self._config = EngineConfig.make(options)
         self._client = EngineClient(self._config)
 
     def generate(
@@ -256,16 +216,14 @@ def _either(params: Sampling | None, sampling_params: Sampling | None) -> Sampli
     return sampling_params if params is None else params
 
 
-def load(
-    model: ModelName = "demo", draft_model: ModelName | None = None, **options: Any
-) -> Weights:
-    """Loads a target and its drafter as one pytree, for the pure functions.
-
-    The options are `LLM`'s dtype, tensor_parallel_size, kernel_backend, load_format,
-    draft_causal, draft_rope_amplitude, revision, draft_revision and context_parallel.
-    """
+def load(model: ModelName = DEMO, draft_model: ModelName | None = None, **options: Any) -> Weights:
+    if unknown := sorted(options.keys() - _LOAD_OPTIONS):
+        raise TypeError(f"load() got an unexpected keyword argument {unknown[0]!r}")
     # Planning for one request refuses weights that cannot fit before any is read.
-    config = EngineConfig.make(
-        ModelOptions(model=model, draft_model=draft_model, **options), max_num_seqs=1
-    )
+    config = EngineConfig.make(Options(model, draft_model, max_num_seqs=1, **options))
     return config.blueprint.load()
+
+
+load.__doc__ = _document(
+    "Loads a target and its drafter as one pytree, for the pure functions.", _LOAD_OPTIONS
+)

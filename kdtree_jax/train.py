@@ -14,8 +14,8 @@ from kdtree_jax.drafters.dflash_config import DFlashConfig
 from kdtree_jax.errors import require_int, require_positive
 from kdtree_jax.loading import orbax
 from kdtree_jax.loading.atomic import check_replaceable
-from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.locate import MANIFEST_FILE, load_tokenizer, locate
+from kdtree_jax.options import Options
 from kdtree_jax.targets.kimi import KimiConfig
 from kdtree_jax.training.bpe import write_tokenizer
 from kdtree_jax.training.corpus import DEFAULT_SOURCES, Corpus, token_stream
@@ -90,8 +90,10 @@ def _train_target(args: argparse.Namespace, schedule: Schedule) -> None:
 def _train_drafter(args: argparse.Namespace, schedule: Schedule) -> None:
     source = locate(args.config, demo_part="drafter")
     config = DFlashConfig.from_config(source.config())
-    options = ModelOptions(model=args.model, tensor_parallel_size=args.tensor_parallel_size)
-    engine_config = EngineConfig.make(options, tree_budget=0)
+    options = Options(
+        model=args.model, tensor_parallel_size=args.tensor_parallel_size, tree_budget=0
+    )
+    engine_config = EngineConfig.make(options)
     target = engine_config.blueprint.target.config
     config.check_fits(target)
     sizes = {

@@ -25,7 +25,7 @@ ORDER = [
     {"drafters"},
     {"targets"},
     {"layers"},
-    {"sharding", "fields"},
+    {"sharding", "fields", "options"},
     {"errors", "version"},
 ]
 LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}

@@ -13,49 +13,22 @@ from kdtree_jax.drafters.dflash_config import DFlashConfig
 from kdtree_jax.drafters.dflash_variants import warn_of_unread_files
 from kdtree_jax.drafters.ngram import NGRAM, NgramConfig
 from kdtree_jax.drafters.protocol import Drafter, DrafterConfig
-from kdtree_jax.errors import UserError, require_bool, require_choice, require_positive
+from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.loading.dummy import random_arrays
-from kdtree_jax.loading.locate import DEMO, ModelName, Source, locate
+from kdtree_jax.loading.locate import Source, locate
 from kdtree_jax.loading.transfer import filled, load_onto, open_checkpoint
+from kdtree_jax.options import DEMO, Options
 from kdtree_jax.sharding import choose_shards, make_mesh
 from kdtree_jax.targets import read_target_config
 from kdtree_jax.targets.protocol import Target, TargetConfig
 from kdtree_jax.text import Tokenizer, read_tokenizer
 from kdtree_jax.text.grammar.compiler import GrammarCompiler
 from pallas_kernels import backends
-from pallas_kernels.backends import BACKENDS, Backend, Fallback
+from pallas_kernels.backends import Fallback
 
-DTYPES = ("auto", "bfloat16", "float32")
-LOAD_FORMATS = ("auto", "dummy")
 _HEAVY_OPS = ("verify_attention", "grouped_attention", "routed_experts")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelOptions:
-    """The arguments of `load`."""
-
-    model: ModelName = DEMO
-    draft_model: ModelName | None = None
-    dtype: str = "auto"
-    tensor_parallel_size: int | None = None
-    kernel_backend: Backend = "auto"
-    load_format: str = "auto"
-    draft_causal: bool | None = None
-    draft_rope_amplitude: float | None = None
-    revision: str | None = None
-    draft_revision: str | None = None
-    context_parallel: bool = False
-
-    def __post_init__(self) -> None:
-        require_choice("dtype", self.dtype, DTYPES)
-        require_choice("kernel_backend", self.kernel_backend, BACKENDS)
-        require_choice("load_format", self.load_format, LOAD_FORMATS)
-        require_choice("draft_causal", self.draft_causal, (None, True, False))
-        require_bool("context_parallel", self.context_parallel)
-        if self.draft_rope_amplitude is not None:
-            require_positive("draft_rope_amplitude", self.draft_rope_amplitude)
 
 
 @dataclass(frozen=True)
@@ -71,7 +44,7 @@ class Blueprint:
     dummy: bool
 
     @classmethod
-    def read(cls, options: ModelOptions, *, with_drafter: bool = True) -> "Blueprint":
+    def read(cls, options: Options, *, with_drafter: bool = True) -> "Blueprint":
         source = locate(options.model, revision=options.revision)
         config = read_target_config(source.config())
         if options.context_parallel and not config.has_latent_cache:
@@ -94,7 +67,7 @@ class Blueprint:
             dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
         split_sizes = _split_sizes(config, draft_config)
         shards = choose_shards(options.tensor_parallel_size, jax.device_count(), split_sizes)
-        runtime = Runtime(dtype, shards, options.kernel_backend, bool(options.context_parallel))
+        runtime = Runtime(dtype, shards, options.kernel_backend, options.context_parallel)
         return cls(
             target=config.build(runtime),
             drafter=None if draft_config is None else build_drafter(draft_config, runtime),
@@ -158,9 +131,7 @@ def _split_sizes(target: TargetConfig, drafter: DrafterConfig | None) -> dict[st
     return target.split_sizes() | ({} if drafter is None else drafter.split_sizes())
 
 
-def _read_drafter(
-    options: ModelOptions, target: TargetConfig
-) -> tuple[Source | None, DrafterConfig]:
+def _read_drafter(options: Options, target: TargetConfig) -> tuple[Source | None, DrafterConfig]:
     if (name := options.draft_model) is None:
         name = DEMO if options.model == DEMO else NGRAM
     switches = options.draft_causal, options.draft_rope_amplitude

@@ -11,15 +11,13 @@ from typing import TYPE_CHECKING
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers.int4 import refuse_other_schemes
+from kdtree_jax.options import DEMO, ModelName
 from kdtree_jax.text import Tokenizer, read_tokenizer
 from kdtree_jax.text.files import NO_TOKENIZER, TOKENIZER_FILES
 
 if TYPE_CHECKING:
     from kdtree_jax.loading.hub import Snapshot
 
-ModelName = str | os.PathLike[str]
-
-DEMO = "demo"
 CONFIG_FILE = "config.json"
 ADAPTER_FILE = "adapter_config.json"
 LICENSE_FILE = "LICENSE"

@@ -12,10 +12,11 @@ import numpy as np
 from kdtree_jax.errors import UserError, quote
 from kdtree_jax.layers.parameter import named_parameters
 from kdtree_jax.loading.huggingface import is_stacked, tensor_names, tensor_shape
-from kdtree_jax.loading.locate import ModelName, Source, locate
+from kdtree_jax.loading.locate import Source, locate
 from kdtree_jax.loading.stored import EMBEDDING, HEAD, HasHead, check_stored, ties_head
 from kdtree_jax.loading.tensor_names import Place, by_bare_name, find_place
 from kdtree_jax.loading.transfer import open_checkpoint, with_progress
+from kdtree_jax.options import ModelName
 from kdtree_jax.targets import read_target_config
 
 WeightSource = ModelName | Mapping[str, Any]

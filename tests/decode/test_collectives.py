@@ -11,7 +11,8 @@ import pytest
 from kdtree_jax import decode_round, generate_tokens, prefill
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.layers.parameter import named_parameters
-from kdtree_jax.loading.blueprint import Blueprint, ModelOptions
+from kdtree_jax.loading.blueprint import Blueprint
+from kdtree_jax.options import Options
 from kdtree_jax.sharding import make_mesh
 from ref import kimi
 from tests.support import commands, probes, toy
@@ -103,7 +104,7 @@ def test_full_size_kimi_lowers_for_eight_gpus(context_parallel, pretend_hopper):
         pytest.skip(f"needs {SHARDS} devices")
     names = {"model": "preset:kimi-k2.6", "draft_model": "preset:kimi-k2.6-dflash"}
     split = {"tensor_parallel_size": SHARDS, "context_parallel": context_parallel}
-    blueprint = Blueprint.read(ModelOptions(**names, **split, dtype="bfloat16"))
+    blueprint = Blueprint.read(Options(**names, **split, dtype="bfloat16"))
     empty = Weights(blueprint.target, blueprint.drafter, make_mesh(SHARDS), stop_token_ids=())
     arguments = empty, *toy.padded([[1] * 200]), probes.UNSTOPPED
     traced = generate_tokens.trace(*arguments, max_tokens=8, budget=NODES - 1)

@@ -11,8 +11,8 @@ from kdtree_jax.config import EngineConfig
 from kdtree_jax.engine.auto import tuner
 from kdtree_jax.engine.delta import NonFiniteLogitsError
 from kdtree_jax.errors import UserError
-from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.device_memory import DeviceMemory
+from kdtree_jax.options import Options
 from kdtree_jax.runner.buckets import Buckets, Rounds
 from tests.support import commands, drafters, engines, probes, toy
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
@@ -178,16 +178,18 @@ def test_bad_options_are_named(options, toy_target, toy_drafter):
 
 
 def test_budgets_are_clamped_and_plain_decoding_loads_no_drafter(toy_target, toy_drafter):
-    def setup(draft_model=toy_drafter, **sizes):
-        return EngineConfig.make(ModelOptions(model=toy_target, draft_model=draft_model), **sizes)
+    def setup(draft_model=toy_drafter, memory=None, **sizes):
+        return EngineConfig.make(Options(toy_target, draft_model, **sizes), memory=memory)
 
     on_h200 = setup(memory=DeviceMemory.named("h200"), draft_topk=1)
     assert [shape[:2] for shape in on_h200.buckets.shapes] == [(0, 1), (7, 1)]
     assert on_h200.buckets.expert_share == 0  # the toy's experts are too small to be worth it
-    kimi = ModelOptions(model="preset:kimi-k2.6", draft_model="preset:kimi-k2.6-dflash")
+    kimi = Options(model="preset:kimi-k2.6", draft_model="preset:kimi-k2.6-dflash")
     kimi = replace(kimi, dtype="bfloat16", tensor_parallel_size=8)
     auto, fixed = (
-        EngineConfig.make(kimi, tree_budget=budget, memory=DeviceMemory.named("h200")).buckets
+        EngineConfig.make(
+            replace(kimi, tree_budget=budget), memory=DeviceMemory.named("h200")
+        ).buckets
         for budget in ("auto", 7)
     )
     assert [shape.budget for shape in auto.shapes] == [0, 7, 15]
@@ -315,5 +317,5 @@ def test_a_nan_in_a_rejected_draft_fails_nothing(scripted_llm, outputs, weights)
 
 
 def test_max_model_len_follows_the_pool_down(toy_target):
-    plan = EngineConfig.make(ModelOptions(model=toy_target), max_cache_tokens=130).plan
+    plan = EngineConfig.make(Options(model=toy_target, max_cache_tokens=130)).plan
     assert (plan.max_model_len, plan.pages) == (130, 3)

@@ -9,7 +9,7 @@ from kdtree_jax import LLM, load_tokenizer
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.engine.auto.budget import BudgetPolicy
-from kdtree_jax.loading.blueprint import ModelOptions
+from kdtree_jax.options import Options
 from kdtree_jax.runner.buckets import Rounds
 from tests.support import engines, toy
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
@@ -88,10 +88,10 @@ def test_a_hit_drafts_the_same_trees_as_a_cold_run(
 ):
     """The toy drafter has a sliding and a full layer. It is never right, so its trees are what
     would show a broken cache."""
-    options = ModelOptions(
+    options = Options(
         model=toy_target, draft_model=toy_drafter, tensor_parallel_size=1, dtype="float32"
     )
-    config = EngineConfig.make(options, max_num_seqs=1)
+    config = EngineConfig.make(replace(options, max_num_seqs=1))
     config = replace(config, buckets=replace(config.buckets, rounds=Rounds(2, 3)))
     trees = []
     client = EngineClient(config, lambda _, result: trees.append(result.tree.logw))

@@ -6,8 +6,9 @@ import pytest
 
 from kdtree_jax.errors import UserError
 from kdtree_jax.layers.parameter import named_parameters
-from kdtree_jax.loading.blueprint import Blueprint, ModelOptions
+from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.loading.huggingface import expected_tensors
+from kdtree_jax.options import Options
 from tests.support import toy
 
 
@@ -16,7 +17,7 @@ def read(tmp_path):
     def read(target=toy.TARGET, drafter=None):
         folder = toy.write_config(tmp_path / "target", target)
         draft_folder = drafter and toy.write_config(tmp_path / "drafter", drafter)
-        return Blueprint.read(ModelOptions(model=folder, draft_model=draft_folder))
+        return Blueprint.read(Options(model=folder, draft_model=draft_folder))
 
     return read
 
@@ -26,7 +27,7 @@ def without(config, key):
 
 
 def test_the_real_config_gives_the_audited_tensors(kimi_files):
-    blueprint = Blueprint.read(ModelOptions(model=kimi_files))
+    blueprint = Blueprint.read(Options(model=kimi_files))
     tensors = expected_tensors(blueprint.target)
     assert len(tensors) == 208_215
     assert sum(math.prod(t.shape) * t.dtype.itemsize for t in tensors.values()) == 594_205_904_896
@@ -36,19 +37,19 @@ def test_the_real_config_gives_the_audited_tensors(kimi_files):
 
 
 def test_the_preset_equals_the_real_config(kimi_files):
-    ours, real = (Blueprint.read(ModelOptions(model=m)) for m in ("preset:kimi-k2.6", kimi_files))
+    ours, real = (Blueprint.read(Options(model=m)) for m in ("preset:kimi-k2.6", kimi_files))
     assert ours.target.config == real.target.config
 
 
 def test_the_drafter_preset_has_the_published_size():
-    options = ModelOptions(model="preset:kimi-k2.6", draft_model="preset:kimi-k2.6-dflash")
+    options = Options(model="preset:kimi-k2.6", draft_model="preset:kimi-k2.6-dflash")
     drafter = Blueprint.read(options).drafter
     assert len(expected_tensors(drafter)) == 69
     assert sum(math.prod(w.shape) for w in named_parameters(drafter).values()) == 3_479_277_056
 
 
 def test_the_qwen3_preset_has_the_published_size():
-    options = ModelOptions(model="preset:qwen3-8b", draft_model="preset:qwen3-8b-dflash")
+    options = Options(model="preset:qwen3-8b", draft_model="preset:qwen3-8b-dflash")
     target = Blueprint.read(options).target
     assert len(expected_tensors(target)) == 399
     assert sum(math.prod(w.shape) for w in named_parameters(target).values()) == 8_190_735_360
@@ -79,7 +80,7 @@ def test_a_hand_edited_config_reads_the_same(encoding, read, tmp_path):
         toy.TARGET | {"note": "größer", "rope_theta": 50000}, indent="\t", ensure_ascii=False
     )
     (tmp_path / "config.json").write_text(f"\n{edited}\n\n", encoding, newline="\r\n")
-    assert Blueprint.read(ModelOptions(model=tmp_path)).target.config == clean
+    assert Blueprint.read(Options(model=tmp_path)).target.config == clean
 
 
 def test_whole_numbers_may_have_a_point(read):
@@ -106,7 +107,7 @@ def test_whole_numbers_may_have_a_point(read):
 def test_a_broken_config_is_named(text, message, tmp_path):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(UserError, match=rf"config\.json.*{message}"):
-        Blueprint.read(ModelOptions(model=tmp_path))
+        Blueprint.read(Options(model=tmp_path))
 
 
 OPTIONAL = {"eos_token_id", "q_lora_rank", "rope_scaling", "n_group", "quantization_config"}

@@ -5,7 +5,8 @@ import pytest
 
 from kdtree_jax import SamplingParams, load
 from kdtree_jax.inputs import InputProcessor
-from kdtree_jax.loading.blueprint import Blueprint, ModelOptions
+from kdtree_jax.loading.blueprint import Blueprint
+from kdtree_jax.options import Options
 from tests.support import probes, toy
 
 WINDOW_KEYS = "use_sliding_window", "sliding_window", "layer_types"
@@ -24,7 +25,7 @@ def drafter_config(top, inner):
 def read(toy_target, tmp_path):
     def read(top, inner):
         toy.write_config(tmp_path, drafter_config(top, inner))
-        return Blueprint.read(ModelOptions(model=toy_target, draft_model=tmp_path))
+        return Blueprint.read(Options(model=toy_target, draft_model=tmp_path))
 
     return read
 

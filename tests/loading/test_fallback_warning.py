@@ -2,12 +2,13 @@ import warnings
 
 import pytest
 
-from kdtree_jax.loading.blueprint import Blueprint, ModelOptions
+from kdtree_jax.loading.blueprint import Blueprint
+from kdtree_jax.options import Options
 from pallas_kernels import backends
 
 
 def warnings_of(**options):
-    blueprint = Blueprint.read(ModelOptions(**{"tensor_parallel_size": 1} | options))
+    blueprint = Blueprint.read(Options(**{"tensor_parallel_size": 1} | options))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         blueprint.warn_of_slow_ops()
@@ -36,8 +37,6 @@ def test_nothing_else_warns(generation, options, monkeypatch):
 
 
 def test_loading_warns(toy_target, pretend_hopper):
-    blueprint = Blueprint.read(
-        ModelOptions(model=toy_target, tensor_parallel_size=1, dtype="float32")
-    )
+    blueprint = Blueprint.read(Options(model=toy_target, tensor_parallel_size=1, dtype="float32"))
     with pytest.warns(UserWarning, match="runs in XLA.*it takes bfloat16, not float32"):
         blueprint.load()

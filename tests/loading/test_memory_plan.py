@@ -8,8 +8,8 @@ from kdtree_jax import LLM, generate
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.errors import UserError
 from kdtree_jax.loading import device_memory
-from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.device_memory import DeviceMemory
+from kdtree_jax.options import Options
 
 VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 KIMI = {"model": "preset:kimi-k2.6", "draft_model": "preset:kimi-k2.6-dflash", "dtype": "bfloat16"}
@@ -23,8 +23,10 @@ def clean_environment(monkeypatch):
 
 
 def kimi_plan(card, shards=8, context_parallel=False, **sizes):
-    options = ModelOptions(**KIMI, tensor_parallel_size=shards, context_parallel=context_parallel)
-    return EngineConfig.make(options, memory=DeviceMemory.named(card), **sizes).plan
+    options = Options(
+        **KIMI, tensor_parallel_size=shards, context_parallel=context_parallel, **sizes
+    )
+    return EngineConfig.make(options, memory=DeviceMemory.named(card)).plan
 
 
 @pytest.mark.parametrize(("shards", "split"), [(1, {}), (8, {}), (8, {"context_parallel": True})])
@@ -33,9 +35,7 @@ def test_the_plan_counts_the_bytes_that_a_device_holds(
 ):
     weights = load_on(shards, toy_target, toy_drafter, **split)
     options = {"model": toy_target, "draft_model": toy_drafter, "dtype": "float32", **split}
-    plan = EngineConfig.make(
-        ModelOptions(**options, tensor_parallel_size=shards), max_num_seqs=2
-    ).plan
+    plan = EngineConfig.make(Options(**options, tensor_parallel_size=shards, max_num_seqs=2)).plan
 
     def held(tree):
         return sum(array.addressable_shards[-1].data.nbytes for array in jax.tree.leaves(tree))

@@ -7,7 +7,8 @@ import pytest
 
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields
-from kdtree_jax.loading.blueprint import Blueprint, ModelOptions
+from kdtree_jax.loading.blueprint import Blueprint
+from kdtree_jax.options import Options
 from kdtree_jax.targets import read_target_config
 from tests.support import oracles, toy
 
@@ -78,5 +79,5 @@ def test_kimis_real_config_reads_the_same_after_transformers_saves_it(kimi_files
     oracles.require("transformers").Kimi_K25Config.from_pretrained(kimi_files).save_pretrained(
         tmp_path
     )
-    saved, real = (Blueprint.read(ModelOptions(model=m)) for m in (tmp_path, kimi_files))
+    saved, real = (Blueprint.read(Options(model=m)) for m in (tmp_path, kimi_files))
     assert saved.target.config == real.target.config

@@ -9,8 +9,8 @@ import pytest
 from kdtree_jax import SamplingParams
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.errors import UserError
-from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.locate import Source
+from kdtree_jax.options import Options
 from kdtree_jax.server.api.chat import ChatBody
 from kdtree_jax.server.api.completions import CompletionBody
 from kdtree_jax.server.api.tokens import TokenizeBody
@@ -179,6 +179,6 @@ def test_sampling_defaults_are_the_checkpoints_and_else_openais(llm, tmp_path):
 
 
 def test_the_demo_says_that_it_cannot_chat():
-    model = ServedModel.read(EngineConfig.make(ModelOptions()), ["demo"])
+    model = ServedModel.read(EngineConfig.make(Options()), ["demo"])
     with pytest.raises(UserError, match="demo has no chat template; use /v1/completions"):
         ChatBody(messages=[{"role": "user", "content": "Hi"}]).prepare(model)

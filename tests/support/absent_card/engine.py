@@ -20,9 +20,9 @@ from kdtree_jax.decode.weights import Weights
 from kdtree_jax.layers import moe
 from kdtree_jax.layers.parameter import named_parameters, sharding_of, with_values
 from kdtree_jax.layers.prepare import prepare_weights
-from kdtree_jax.loading.blueprint import ModelOptions
 from kdtree_jax.loading.device_memory import DeviceMemory
 from kdtree_jax.loading.locate import locate
+from kdtree_jax.options import Options
 from kdtree_jax.runner.buckets import Batch, Mode
 from kdtree_jax.runner.model_runner import ModelRunner
 from tests.support.absent_card.cards import pretend
@@ -78,18 +78,15 @@ def main():
 
     mesh = pretend(args.card, args.devices)
     with tempfile.TemporaryDirectory() as folder:
-        options = ModelOptions(
+        options = Options(
             **write_short_configs(args.preset, Path(folder)),
             dtype="bfloat16",
             tensor_parallel_size=args.devices,
             context_parallel=args.context_parallel,
-        )
-        config = EngineConfig.make(
-            options,
             max_model_len=8192,
             capture_collectives=args.capture_collectives,
-            memory=DeviceMemory.named("96GiB"),
         )
+        config = EngineConfig.make(options, memory=DeviceMemory.named("96GiB"))
     weights = prepared_shapes(config.blueprint, mesh)
     with mock.patch.object(jnp, "zeros", zeros), mock.patch.object(ModelRunner, "rehearse"):
         runner = config.make_runner(weights)
