@@ -50,6 +50,11 @@ def each(value: Any, dtype: DTypeLike = jnp.int32) -> Array:
     return plgpu.layout_cast(jnp.full((THREADS,), value, dtype), PER_THREAD)
 
 
+def as_integer(condition: Bool[Array, "*shape"]) -> Int32[Array, "*shape"]:
+    """1 or 0. Mosaic starts a `ptxas` process to lower each `astype` of a bool, so this selects."""
+    return lax.select(condition, *(jnp.full(condition.shape, bit, jnp.int32) for bit in (1, 0)))
+
+
 def synchronize() -> None:
     ptx("bar.sync 0;", [], [], ordered=True)
 
@@ -82,14 +87,14 @@ def read_twice(ref: Any, offsets: Word, *, plus: int = 0) -> Word:
 def write(ref: Any, offsets: Word, words: Sequence[Word | Real], where: Mask) -> None:
     suffix, registers = _vector(len(words), first=2)
     text = _if(1, f"st.global{suffix}.b32 [$0], {registers};")
-    ptx(text, [], [where.astype(jnp.int32), *words], (ref, offsets), ordered=True)
+    ptx(text, [], [as_integer(where), *words], (ref, offsets), ordered=True)
 
 
 def write_half(ref: Any, offsets: Word, value: Real, where: Mask) -> None:
     """Rounds to one bfloat16."""
     store = _if(1, "st.global.b16 [$0], half;")
     text = f"{{ .reg .b16 half; cvt.rn.bf16.f32 half, $2; {store} }}"
-    ptx(text, [], [where.astype(jnp.int32), value], (ref, offsets), ordered=True)
+    ptx(text, [], [as_integer(where), value], (ref, offsets), ordered=True)
 
 
 def read_shared(ref: Any, offsets: Word) -> Array:
@@ -98,7 +103,7 @@ def read_shared(ref: Any, offsets: Word) -> Array:
 
 def write_shared(ref: Any, offsets: Word, value: Array, where: Mask) -> None:
     text = _if(1, "st.shared.b32 [$0], $2;")
-    ptx(text, [], [where.astype(jnp.int32), value], (ref, offsets), ordered=True)
+    ptx(text, [], [as_integer(where), value], (ref, offsets), ordered=True)
 
 
 def receive(ref: Any, offsets: Word, *, plus: int = 0, words: int) -> list[Array]:
@@ -113,7 +118,7 @@ def send(
 ) -> None:
     """Writes to the shared memory of a `block` of the cluster, or else to this block's own."""
     suffix, registers = _vector(len(values), first=2)
-    operands = [where.astype(jnp.int32), *values]
+    operands = [as_integer(where), *values]
     text = _if(1, f"st.shared{suffix}.b32 [$0], {registers};")
     if block is not None:
         operands.append(block)
@@ -149,7 +154,7 @@ def exchange(value: Real, distance: int) -> Real:
 def take_ticket(ref: Any, offsets: Word, where: Mask) -> Word:
     """Adds one to a counter in shared memory, and returns what it held before."""
     text = "mov.b32 $0, 0; " + _if(2, "atom.shared.add.s32 $0, [$1], 1;")
-    return ptx(text, [jnp.int32], [where.astype(jnp.int32)], (ref, offsets), ordered=True)[0]
+    return ptx(text, [jnp.int32], [as_integer(where)], (ref, offsets), ordered=True)[0]
 
 
 def reciprocal(value: Real) -> Real:

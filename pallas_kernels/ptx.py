@@ -10,12 +10,13 @@ from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir.dialects import llvm, vector
 from jaxtyping import Array
 
 from pallas_kernels.layouts import THREADS
 
 PER_THREAD = plgpu.Layout.WG_STRIDED((THREADS,), 1)
+_LOWERED_LAYOUT = PER_THREAD.to_mgpu()
 
 
 def ptx(
@@ -67,15 +68,12 @@ def ptx(
 
 
 def _register(value: Any) -> ir.Value:
-    first = mgpu.c(0, ir.IntegerType.get_signless(32))
-    return llvm.extractelement(value.registers.item(), first)
+    return vector.extract(value.registers.item(), [], [0])
 
 
 def _value(register: ir.Value) -> Any:
-    empty = llvm.mlir_undef(ir.VectorType.get((1,), register.type))
-    vector = llvm.insertelement(empty, register, mgpu.c(0, ir.IntegerType.get_signless(32)))
-    return mgpu.FragmentedArray(
-        _registers=np.array([vector], object),
-        _layout=PER_THREAD.to_mgpu(),
-        _is_signed=True if isinstance(register.type, ir.IntegerType) else None,
-    )
+    kind = register.type
+    registers = np.empty(1, object)  # `np.array` would first probe the value for a sequence
+    registers[0] = vector.broadcast(ir.VectorType.get((1,), kind), register)
+    signed = True if isinstance(kind, ir.IntegerType) else None
+    return mgpu.FragmentedArray(_registers=registers, _layout=_LOWERED_LAYOUT, _is_signed=signed)

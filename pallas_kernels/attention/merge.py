@@ -120,7 +120,7 @@ def _merge_kernel(group: int, splits: Splits, tasks: Any, out: Any) -> None:
                 lanes.write(out, vector * width + value_dim, tail, live & (column == 0))
 
     pl.when((count > 0) & (count <= _FEW_SPLITS))(lambda: run(_FEW_SPLITS, 3))
-    log2_rows = sum((count <= AT_ONCE << bit).astype(jnp.int32) for bit in range(3))
+    log2_rows = sum(lanes.as_integer(count <= AT_ONCE << bit) for bit in range(3))
     pl.when(count > _FEW_SPLITS)(lambda: run(AT_ONCE, log2_rows))
 
 

@@ -60,7 +60,7 @@ def list_members(
     if routing.by_choice and routing.tokens == 1:  # a token's experts are distinct
         lanes.write_shared(members, thread, lanes.each(owner), thread == 0)
         lanes.synchronize()
-        return expert, exists.astype(jnp.int32)
+        return expert, lanes.as_integer(exists)
     lanes.write_shared(counters, thread, lanes.each(0), thread < 2)
     lanes.synchronize()
 
