@@ -4,16 +4,18 @@ import argparse
 import gc
 import logging
 import os
+import resource
 import signal
 import sys
+from contextlib import suppress
 
 import jax
 
 from kdtree_jax.cli import command, hosts, model_flags
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.config import EngineConfig
+from kdtree_jax.hosts.job import Job
 from kdtree_jax.server import followers
-from kdtree_jax.server.listener import bind
 from kdtree_jax.server.model import ServedModel
 from kdtree_jax.server.options import SWITCH_SECONDS, ServerOptions
 
@@ -27,7 +29,18 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
-    add("--api-key", help="that callers must send (default: KDTREE_API_KEY, or none)")
+    add(
+        "--api-key",
+        nargs="+",
+        action="extend",
+        metavar="KEY",
+        help="callers must send one of these (default: those in KDTREE_API_KEY, or none)",
+    )
+    add(
+        "--share-prefix-cache",
+        action="store_true",
+        help="share cached pages between keys and end users, who can then tell what others sent",
+    )
     add("--served-model-name", nargs="+", metavar="NAME", help="default: --model as it is typed")
     limits = {
         "max_queued_requests": "that wait for a slot; more get a 503",
@@ -52,43 +65,68 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     options = ServerOptions(
-        api_key=os.environ.get("KDTREE_API_KEY") if args.api_key is None else args.api_key,
+        api_keys=tuple(args.api_key or _keys_in_the_environment()),
+        share_prefix_cache=args.share_prefix_cache,
         max_queued_requests=args.max_queued_requests,
         max_body_bytes=args.max_body_bytes,
         drain_seconds=args.drain_seconds,
         stall_seconds=args.stall_seconds,
     )
     hosts.join(args)
-    if args.max_num_seqs is None:
-        args.max_num_seqs = _CPU_SLOTS if jax.default_backend() == "cpu" else _GPU_SLOTS
-    config = model_flags.make_config(args)
-    if jax.process_index() == 0:
-        return _serve(args, config, options)
-    client = _load(config)
+    if not args.process_id:
+        return _serve(args, options)
+    client = _load(_make_config(args))
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, lambda *_: followers.ask_to_drain())
     client.engine.join()
     return 0
 
 
-def _serve(args: argparse.Namespace, config: EngineConfig, options: ServerOptions) -> int:
+def _serve(args: argparse.Namespace, options: ServerOptions) -> int:
+    # The web framework is slow to import, and --help and the other hosts do without it.
+    from kdtree_jax.server.listener import answering_not_ready, listen
     from kdtree_jax.server.server import Server
 
-    # A bad default or a taken port shows before the long load. Nothing connects until it is over.
-    model = ServedModel.read(config, args.served_model_name or [args.model])
-    with bind(args.host, args.port, has_key=options.api_key is not None) as listener:
-        client = _load(config)
+    _allow_many_connections()
+    with listen(args.host, args.port, has_key=bool(options.api_keys)) as listener:
+        with answering_not_ready(listener):
+            config = _make_config(args)
+            # A bad default shows before the long load.
+            model = ServedModel.read(config, args.served_model_name or [args.model])
+            client = _load(config)
         _log_to_stderr()
         sys.setswitchinterval(SWITCH_SECONDS)
-        server = Server(client.engine, model, options)
+        server = Server(client, model, options)
         server.serve_on(listener)
-    if (problem := server.service.health.problem) is None:
-        client.close()
-        return 0
-    if (job := client.engine.hosts.job) is not None:
-        hosts.end_all(job, problem, 1)
-    command.note(f"error: {problem}")
-    os._exit(1)  # an orderly exit would wait for a device that may hang
+    if (problem := server.service.health.problem) is not None:
+        if (job := Job.of_several_hosts()) is not None:
+            hosts.end_all(job, problem, 1)
+        command.note(f"error: {problem}")
+        os._exit(1)  # an orderly exit would wait for a device that may hang
+    client.close()
+    if server.service.preparers.is_busy:
+        hosts.finish_together()
+        os._exit(0)  # an orderly exit would wait for work that nobody wants any more
+    return 0
+
+
+def _keys_in_the_environment() -> list[str]:
+    """Spaces part them. A variable that is set but blank gives an empty key, which is refused."""
+    keys = os.environ.get("KDTREE_API_KEY")
+    return [] if keys is None else keys.split() or [""]
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files is less than the queue holds."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS refuses its own "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _make_config(args: argparse.Namespace) -> EngineConfig:
+    if args.max_num_seqs is None:
+        args.max_num_seqs = _CPU_SLOTS if jax.default_backend() == "cpu" else _GPU_SLOTS
+    return model_flags.make_config(args)
 
 
 def _load(config: EngineConfig) -> EngineClient:

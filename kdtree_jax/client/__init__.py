@@ -1,1 +1,1 @@
-"""The callers' side of the engine: it sends requests, and turns their tokens into text."""
+"""The one way to submit requests, read their outputs and abort them, for threads and asyncio."""

@@ -1,23 +1,28 @@
 """Runs a caller's requests through the engine, and gives their results in order."""
 
+import os
 import sys
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from itertools import chain, count, islice
+from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
 from tqdm import tqdm
 
-from kdtree_jax.client.completion import Completion
-from kdtree_jax.client.output import OutputProcessor
+from kdtree_jax.client.async_submission import AsyncSubmission
+from kdtree_jax.client.call import Call
+from kdtree_jax.client.completion import Completion, Result
+from kdtree_jax.client.output import OutputProcessor, outputs_of, rounds_of
+from kdtree_jax.client.status import EngineStatus
+from kdtree_jax.client.submission import Delivery, Observer, Submission
 from kdtree_jax.client.weight_updates import WeightUpdates
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.round import RoundResult
 from kdtree_jax.decode.weights import Weights
-from kdtree_jax.engine.call import Call
 from kdtree_jax.engine.delta import Delta, NonFiniteLogitsError
 from kdtree_jax.engine.engine import Engine
 from kdtree_jax.engine.request import Request
@@ -27,14 +32,13 @@ from kdtree_jax.text.transcript import Piece
 
 # Called after each of a request's rounds, with its number and that request's row of the result.
 RoundObserver = Callable[[int, RoundResult], None]
-# A request's own failure is a result too, so that it costs no other.
-Result = Completion | BaseException
 
 _ROUNDS_TO_JUDGE_A_DRAFTER = 16
 _PROGRESS_DELAY_SECONDS = 2
 # Results come out in order, so a long request holds back those after it. This many for each slot
 # may be started meanwhile, which keeps the batch full and memory bounded.
 _LOOKAHEAD = 32
+_engines_process: int | None = None  # the one that made the first engine
 
 
 class EngineClient:
@@ -46,34 +50,56 @@ class EngineClient:
         observer: RoundObserver | None = None,
         weights: Weights | None = None,
     ) -> None:
+        _refuse_a_forked_child()
         self.config = config
         self.backends = config.blueprint.kernel_backends()
         self._observer = observer
         runner = config.make_runner(weights or config.blueprint.load(), with_trees=bool(observer))
-        self.engine = Engine(runner, prefix_caching=config.prefix_caching)
+        self._engine = Engine(runner, prefix_caching=config.prefix_caching)
         has_own_head = HEAD in named_parameters(runner.weights.target)
-        self.weight_updates = WeightUpdates(
+        self._weight_updates = WeightUpdates(
             self.engine, config.blueprint, has_own_head=has_own_head
         )
         weakref.finalize(self, self.engine.close, patient=False).atexit = False
 
     @property
+    def engine(self) -> Engine:
+        _refuse_a_forked_child()
+        return self._engine
+
+    @property
+    def weight_updates(self) -> WeightUpdates:
+        _refuse_a_forked_child()
+        return self._weight_updates
+
+    @property
     def compile_seconds(self) -> float:
         return self.engine.loop.runner.compile_seconds
 
+    def status(self) -> EngineStatus:
+        return EngineStatus.of(self.engine)
+
     def close(self) -> None:
-        self.engine.close()
+        self._engine.close()
+
+    def submit_async(
+        self, outputs: list[OutputProcessor], observe: Observer, tenant: str | None = None
+    ) -> AsyncSubmission:
+        """Fills `outputs` in the running event loop. Close what it returns."""
+        submission = AsyncSubmission(self.engine, observe, tenant)
+        submission.submit(outputs)
+        return submission
 
     def run(self, requests: Iterable[Request]) -> Generator[Piece | Result, None, None]:
         """For each sample of each request, yields its text as rounds finish and then its result.
 
         Closing the iterator aborts whatever is unfinished.
         """
-        deliveries = SimpleQueue[list[Delta] | BaseException]()
+        deliveries = SimpleQueue[Delivery]()
         call = Call(self.engine, deliveries.put)
         try:
-            samples = chain.from_iterable(map(Request.samples, requests))
-            yield from self._run(call, samples, deliveries)
+            outputs = outputs_of(requests, self.config.blueprint.tokenizer)
+            yield from self._run(Submission(call, self._observe_rounds), outputs, deliveries)
         except BaseException as error:
             call.close(settle=isinstance(error, GeneratorExit))
             raise
@@ -116,52 +142,34 @@ class EngineClient:
 
     def _run(
         self,
-        call: Call,
-        requests: Iterator[Request],
-        deliveries: SimpleQueue[list[Delta] | BaseException],
+        submission: Submission,
+        outputs: Iterator[OutputProcessor],
+        deliveries: SimpleQueue[Delivery],
     ) -> Iterator[Piece | Result]:
         compiled_before = self.compile_seconds
-        outputs: dict[int, OutputProcessor] = {}
-        for index in count():
-            room = _LOOKAHEAD * self.config.buckets.max_num_seqs - len(outputs)
-            if new := list(islice(requests, room)):
-                call.submit(new)
-            for request in new:
-                output = OutputProcessor(request, self.config.blueprint.tokenizer)
-                outputs[index + len(outputs)] = output
-            if not outputs:
+        unread = deque[OutputProcessor]()
+        while True:
+            room = _LOOKAHEAD * self.config.buckets.max_num_seqs - len(unread)
+            if new := list(islice(outputs, room)):
+                submission.submit(new)
+                unread += new
+            if not unread:
                 return
-            output = outputs[index]
+            output = unread.popleft()
             while True:
                 if any(piece := output.take()):
                     yield piece
                 if output.finish_reason is not None:
                     break
-                self._receive(deliveries.get(), outputs, call)
-            del outputs[index]
-            if output.request.sample == 0:
-                first_sample = output
-            else:
-                output.take_prompt_scores(first_sample)
-            compile_seconds = self.compile_seconds - compiled_before
-            yield output.error or output.completion(compile_seconds, self.backends)
+                _refuse_a_forked_child()  # a stream may have been opened before the fork
+                submission.receive(deliveries.get())
+            yield output.result(self.compile_seconds - compiled_before, self.backends)
 
-    def _receive(
-        self, delivery: list[Delta] | BaseException, outputs: dict[int, OutputProcessor], call: Call
-    ) -> None:
-        if isinstance(delivery, BaseException):
-            raise delivery
-        for delta in delivery:
-            output = outputs.get(delta.request)
-            if output is None or output.finish_reason is not None:
-                continue
-            rounds_before = output.rounds
-            output.add(delta)
-            if output.finish_reason is not None and delta.finish_reason is None:
-                call.abort(delta.request)
-            if self._observer is not None:
-                for number in range(rounds_before, output.rounds):
-                    self._observer(number + 1, delta.trees[number - rounds_before])
+    def _observe_rounds(self, output: OutputProcessor, delta: Delta, kept_tokens: int) -> None:
+        if self._observer is not None:
+            trees = delta.trees[: rounds_of(delta, kept_tokens)]
+            for number, tree in enumerate(trees, output.rounds - len(trees) + 1):
+                self._observer(number, tree)
 
     def _warn_of_a_useless_drafter(self) -> None:
         counters = self.engine.loop.counters
@@ -173,3 +181,14 @@ class EngineClient:
                 "slower than tree_budget 0; was the drafter trained for this target?",
                 stacklevel=2,
             )
+
+
+def _refuse_a_forked_child() -> None:
+    """A fork copies neither the engine's thread nor JAX's, so the child would wait for ever."""
+    global _engines_process
+    _engines_process = _engines_process or os.getpid()
+    if _engines_process != os.getpid():
+        raise RuntimeError(
+            f"the LLM belongs to another process ({_engines_process}), and a fork of that one can "
+            "neither use it nor make its own; use threads, or multiprocessing's 'spawn' method"
+        )

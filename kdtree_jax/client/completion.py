@@ -33,3 +33,7 @@ class Completion:
     # One for each prompt token. The first is None, since nothing predicts it.
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
+
+
+# A request's own failure is a result too, so that it costs no other.
+Result = Completion | BaseException

@@ -1,13 +1,13 @@
 """One request's result, put together from the engine's deltas in the caller's own thread."""
 
 from bisect import bisect_left
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from kdtree_jax.client.completion import Completion, Stats
+from kdtree_jax.client.completion import Completion, Result, Stats
 from kdtree_jax.engine.delta import Delta
 from kdtree_jax.engine.request import Request
 from kdtree_jax.layers.embed_head import Scores
@@ -34,9 +34,12 @@ class ScoreLists:
 
 
 class OutputProcessor:
-    """A stop string ends it before the engine knows. Whoever sees that should send an abort."""
+    """One sample of one prompt."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer | None, first: "OutputProcessor | None" = None
+    ) -> None:
+        """`first` is the first sample of the same prompt, if this is a later one."""
         self.request = request
         self.token_ids: list[int] = []
         params = request.params
@@ -44,11 +47,13 @@ class OutputProcessor:
         self.prompt_scores = ScoreLists(params.prompt_top_logprobs, first_is_unscored=True)
         self.finish_reason: str | None = None
         self.error: BaseException | None = None
+        self.started = False  # whether its prompt has been computed
+        self.latest = Delta(0)  # which has the request's totals so far
         self.rounds = 0
         self._plain_rounds = 0
         self._tokens_from_rounds = 0
         self._round_seconds = 0.0
-        self._latest = Delta(0)
+        self._first = first
         self.transcript: Transcript | None = None
         if tokenizer is not None:
             self.transcript = Transcript(
@@ -59,13 +64,25 @@ class OutputProcessor:
                 tools=request.tools,
             )
 
-    def add(self, delta: Delta) -> None:
-        """Tokens and rounds after a stop string do not count."""
-        if self.finish_reason is not None:
-            return
+    @property
+    def first_sample(self) -> "OutputProcessor":
+        """Only that one scores the prompt."""
+        return self._first or self
+
+    @property
+    def reported_reason(self) -> str | None:
+        """`finish_reason` as users get it, which may be "tool_calls"."""
+        if self.finish_reason is None or self.transcript is None:
+            return self.finish_reason
+        return self.transcript.finish_reason(self.finish_reason)
+
+    def add(self, delta: Delta) -> int:
+        """Returns how many of its tokens count. Tokens and rounds after a stop string do not."""
         if delta.prompt_scores is not None:
-            return self.prompt_scores.extend(delta.prompt_scores)
-        self._latest = delta
+            self.prompt_scores.extend(delta.prompt_scores)
+            return 0
+        self.latest = delta
+        self.started |= bool(delta.token_ids or delta.finish_reason)
         self.finish_reason = delta.finish_reason
         self.error = delta.error
         kept = self._read_text(delta)
@@ -73,42 +90,38 @@ class OutputProcessor:
         if delta.scores is not None:
             self.scores.extend(delta.scores, kept)
         if delta.round_counts:
-            rounds = bisect_left(list(accumulate(delta.round_counts)), kept) + 1
+            rounds = rounds_of(delta, kept)
             self.rounds += rounds
             self._plain_rounds += 0 if delta.budget else rounds
             self._tokens_from_rounds += kept
             self._round_seconds += delta.round_seconds
-
-    def take_prompt_scores(self, first_sample: "OutputProcessor") -> None:
-        """Only the first of a prompt's samples scores it. Call this when both have finished."""
-        if asked := first_sample.request.params.prompt_logprobs:
-            self.request = self.request._replace(
-                params=replace(self.request.params, prompt_logprobs=asked)
-            )
-            self.prompt_scores = first_sample.prompt_scores
-            if len(self.prompt_scores.logprobs) < len(self.request.prompt_ids):
-                self.error = first_sample.error
+        return kept
 
     def take(self) -> Piece:
         """What has become final since the last call."""
         return Piece() if self.transcript is None else self.transcript.take()
 
-    def completion(self, compile_seconds: float, backends: dict[str, str]) -> Completion:
+    def result(self, compile_seconds: float, backends: dict[str, str]) -> Result:
+        """Call it when this sample and the first have finished."""
+        first = self.first_sample
+        params = first.request.params
+        lacks_scores = len(first.prompt_scores.logprobs) < len(self.request.prompt_ids)
+        if error := first.error if params.prompt_logprobs and lacks_scores else self.error:
+            return error
         transcript = self.transcript
-        reason = self.finish_reason
-        params = self.request.params
+        reason = self.reported_reason
         assert reason is not None
         return Completion(
             text=None if transcript is None else transcript.text,
             token_ids=self.token_ids,
-            finish_reason=reason if transcript is None else transcript.finish_reason(reason),
+            finish_reason=reason,
             logprobs=self.scores.logprobs if params.logprobs else None,
             reasoning=None if transcript is None else transcript.reasoning,
             stats=self._stats(compile_seconds, backends),
             tool_calls=[] if transcript is None else transcript.tool_calls,
             top_logprobs=self.scores.top if params.top_logprobs else None,
-            prompt_logprobs=self.prompt_scores.logprobs if params.prompt_logprobs else None,
-            prompt_top_logprobs=self.prompt_scores.top if params.prompt_top_logprobs else None,
+            prompt_logprobs=first.prompt_scores.logprobs if params.prompt_logprobs else None,
+            prompt_top_logprobs=first.prompt_scores.top if params.prompt_top_logprobs else None,
         )
 
     def _read_text(self, delta: Delta) -> int:
@@ -133,11 +146,26 @@ class OutputProcessor:
         return Stats(
             rounds=self.rounds,
             acceptance_length=self._tokens_from_rounds / self.rounds if self.rounds else None,
-            prompt_tps=len(self.request.prompt_ids) / self._latest.prefill_seconds,
+            prompt_tps=len(self.request.prompt_ids) / self.latest.prefill_seconds,
             generation_tps=self._tokens_from_rounds / self._round_seconds if self.rounds else None,
             compile_seconds=compile_seconds,
             kernel_backend=dict(backends),
-            cached_tokens=self._latest.cached_tokens,
-            preemptions=self._latest.preemptions,
+            cached_tokens=self.latest.cached_tokens,
+            preemptions=self.latest.preemptions,
             plain_rounds=self._plain_rounds,
         )
+
+
+def rounds_of(delta: Delta, tokens: int) -> int:
+    """How many of the delta's rounds made its first `tokens`."""
+    return bisect_left(list(accumulate(delta.round_counts)), tokens) + bool(delta.round_counts)
+
+
+def outputs_of(
+    requests: Iterable[Request], tokenizer: Tokenizer | None
+) -> Iterator[OutputProcessor]:
+    """One for each sample of each request, in order."""
+    for request in requests:
+        first, *others = request.samples()
+        yield (first_output := OutputProcessor(first, tokenizer))
+        yield from (OutputProcessor(other, tokenizer, first_output) for other in others)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from kdtree_jax.decode.setting_checks import INT32_MAX, require_number
 from kdtree_jax.errors import UserError, require_bool, require_int
 
 MAX_SAMPLES = 1024
-_LARGE = 1e6
+_LARGE = 1e6  # scaling a logit by this, or by its inverse, cannot overflow float32
 # Under jit these are arrays, as is the seed. The rest are static.
 _NUMBERS = (
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "stop_token_ids", "ignore_eos"),
@@ -34,7 +34,8 @@ class SamplingParams:
     Attributes:
         max_tokens: the most tokens to generate. None runs to the end of the context.
         temperature: 0 is greedy decoding, which ignores the next four.
-        top_p: keep the likeliest tokens that make up this share of what `top_k` left.
+        top_p: keep the likeliest tokens that make up this share of what `top_k` left. 0 keeps
+            only the likeliest.
         top_k: keep this many of the likeliest tokens. 0 or -1 keeps all.
         min_p: keep the tokens that are at least this share as likely as the likeliest.
         seed: makes the draws repeatable. The pure functions need one to sample.
@@ -84,12 +85,12 @@ class SamplingParams:
         vars(self).update(
             max_tokens=max_tokens,
             temperature=require_number("temperature", self.temperature, 0, _LARGE),
-            top_p=require_number("top_p", self.top_p, 0, 1, above=True),
+            top_p=require_number("top_p", self.top_p, 0, 1),
             top_k=checks.require_top_k(self.top_k),
             min_p=require_number("min_p", self.min_p, 0, 1),
             seed=None if self.seed is None else require_int("seed", self.seed, 0, 2**64 - 1),
             stop=checks.require_stops(self.stop),
-            stop_token_ids=checks.require_token_ids("stop_token_ids", self.stop_token_ids),
+            stop_token_ids=checks.require_stop_ids(self.stop_token_ids),
             ignore_eos=require_bool("ignore_eos", self.ignore_eos),
             logprobs=checks.require_logprobs("logprobs", self.logprobs),
             prompt_logprobs=scores,
@@ -97,7 +98,7 @@ class SamplingParams:
             presence_penalty=require_number("presence_penalty", self.presence_penalty, -2, 2),
             frequency_penalty=require_number("frequency_penalty", self.frequency_penalty, -2, 2),
             repetition_penalty=require_number(
-                "repetition_penalty", self.repetition_penalty, 0, _LARGE, above=True
+                "repetition_penalty", self.repetition_penalty, 1 / _LARGE, _LARGE
             ),
             logit_bias=checks.require_logit_bias(self.logit_bias),
             min_tokens=require_int("min_tokens", self.min_tokens, 0, max_tokens),
@@ -144,7 +145,17 @@ class SamplingParams:
             return self
         seed = None if self.seed is None else (self.seed + index) % 2**64
         scores = self.prompt_logprobs if index == 0 or not self.max_tokens else False
-        return replace(self, n=1, seed=seed, prompt_logprobs=scores)
+        return self.unchecked_copy(n=1, seed=seed, prompt_logprobs=scores)
+
+    def unchecked_copy(self, **changes: Any) -> "SamplingParams":
+        """For a sample's own `n`, `seed`, `prompt_logprobs` and `cache_salt`.
+
+        `dataclasses.replace` would check and copy all the other settings again, schema included.
+        """
+        params = object.__new__(SamplingParams)
+        vars(params).update(vars(self), **changes)
+        vars(params)["_lacks_seed"] = params.temperature > 0 and params.seed is None
+        return params
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
         seed = tuple(seed_words(self.seed)) if isinstance(self.seed, int) else self.seed

@@ -10,18 +10,19 @@ from kdtree_jax.errors import UserError, python_scalar, quote, require_int, requ
 INT32_MAX = 2**31 - 1
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096  # characters
+MAX_STOP_IDS = 1024
+MAX_SALT_LENGTH = 1024  # characters
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 1024
 _MAX_BIAS = 100
 
 
-def require_number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
-    """With `above`, `low` itself is refused."""
+def require_number(name: str, value: Any, low: float, high: float) -> float:
     value = python_scalar(value)
     number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else low - 1
-    if not low <= number <= high or (above and number == low):
-        wanted = f"above {low:,.0f} and at most" if above else f"from {low:,.0f} to"
-        raise UserError(f"{name} must be a number {wanted} {high:,.0f}, got {quote(value)}")
+    if not low <= number <= high:
+        wanted = f"from {_in_full(low)} to {_in_full(high)}"
+        raise UserError(f"{name} must be a number {wanted}, got {quote(value)}")
     return float(number)
 
 
@@ -53,8 +54,11 @@ def require_stops(value: Any) -> tuple[str, ...]:
     return stops
 
 
-def require_token_ids(name: str, values: Any) -> tuple[int, ...]:
-    return tuple(require_int(f"each of {name}", i, 0, INT32_MAX) for i in _as_tuple(name, values))
+def require_stop_ids(values: Any) -> tuple[int, ...]:
+    ids = _as_tuple("stop_token_ids", values)
+    if len(ids) > MAX_STOP_IDS:
+        raise UserError(f"stop_token_ids has {len(ids):,} ids, and the limit is {MAX_STOP_IDS:,}")
+    return tuple(require_int("each of stop_token_ids", each, 0, INT32_MAX) for each in ids)
 
 
 def require_logit_bias(value: Any) -> dict[int, float] | None:
@@ -95,7 +99,15 @@ def require_schema(value: Any) -> str:
 def require_salt(value: Any) -> str | None:
     if not (value is None or (isinstance(value, str) and value)):
         raise UserError(f"cache_salt must be a non-empty string, got {quote(value)}")
+    if value and len(value) > MAX_SALT_LENGTH:
+        raise UserError(
+            f"cache_salt has {len(value):,} characters, and the limit is {MAX_SALT_LENGTH:,}"
+        )
     return value
+
+
+def _in_full(number: float) -> str:
+    return f"{number:,f}".rstrip("0").rstrip(".")
 
 
 def _as_tuple(name: str, values: Any) -> tuple[Any, ...]:

@@ -12,8 +12,9 @@ from kdtree_jax.server.api.messages import CountTokensBody, MessagesBody
 from kdtree_jax.server.api.responses import ResponsesBody
 from kdtree_jax.server.api.tokens import DetokenizeBody, TokenizeBody, tokenizer_info
 from kdtree_jax.server.auth import OPEN_PATH, RequireKey
-from kdtree_jax.server.endpoint import ANTHROPIC_PATH, Endpoint, error_response, json_response
+from kdtree_jax.server.endpoint import Endpoint
 from kdtree_jax.server.errors import HttpError, as_http_error
+from kdtree_jax.server.json_responses import ANTHROPIC_PATH, error_response, json_response
 from kdtree_jax.server.service import Service
 
 _POSTS: dict[str, type[Body]] = {
@@ -35,8 +36,8 @@ def make_app(service: Service) -> FastAPI:
         # It would hand the messages of errors, which may quote prompts, to any installed exporter.
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
-    if service.options.api_key is not None:
-        app.add_middleware(RequireKey, key=service.options.api_key)
+    if service.options.api_keys:
+        app.add_middleware(RequireKey, keys=service.options.api_keys)
     for path, body_type in _POSTS.items():
         app.add_route(path, Endpoint(service, body_type), ["POST"])  # type: ignore[arg-type]
 

@@ -1,37 +1,61 @@
-"""Refuses callers without the key, before any route is looked for."""
+"""Who is calling: whether they may, and whose cached pages they may share."""
 
 import hashlib
 import hmac
+from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kdtree_jax.server.endpoint import error_response
 from kdtree_jax.server.errors import HttpError
+from kdtree_jax.server.json_responses import error_response
 
 OPEN_PATH = "/health"
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    """Refuses callers without one of the keys, before any route is looked for."""
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
-        self._digest = _digest(key.encode())
+        self._digests = [_digest(key.encode()) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["path"] != OPEN_PATH and not self._has_key(scope):
+        if scope["path"] != OPEN_PATH and not any(map(self._is_a_key, _credentials(scope))):
             error = HttpError(401, "the API key is missing or wrong", "invalid_api_key")
             app = error_response(scope["path"], error)
         await app(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
-        """OpenAI's clients send a bearer token, and Anthropic's a header of their own."""
-        headers = dict(scope["headers"])
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        bearer = token.strip() if scheme.lower() == b"bearer" else b""
-        offers = bearer, headers.get(b"x-api-key", b"")
-        return any(hmac.compare_digest(_digest(offer), self._digest) for offer in offers)
+    def _is_a_key(self, credential: bytes) -> bool:
+        offered = _digest(credential)
+        return any(hmac.compare_digest(offered, digest) for digest in self._digests)
 
 
-def _digest(key: bytes) -> bytes:
-    """Digests have one length, so the time of a comparison does not even tell the key's."""
-    return hashlib.sha256(key).digest()
+def tenant_of(scope: Scope, end_user: str) -> str:
+    """Requests share cached pages only if this is equal, since a hit tells what another has sent.
+
+    Credentials count even if this server has no keys: a proxy in front may have checked them.
+    """
+    others = _headers(scope, b"authorization", b"api-key")  # such as Basic, and Azure's header
+    presented = {*_credentials(scope), *(each for each in others if not _bearer_token(each))}
+    return _digest(ascii((sorted(presented), end_user)).encode()).hex()
+
+
+def _credentials(scope: Scope) -> list[bytes]:
+    """OpenAI's clients send a bearer token, and Anthropic's a header of their own."""
+    tokens = map(_bearer_token, _headers(scope, b"authorization"))
+    return [each for each in (*tokens, *_headers(scope, b"x-api-key")) if each]
+
+
+def _headers(scope: Scope, *names: bytes) -> list[bytes]:
+    return [value for name, value in scope["headers"] if name in names]
+
+
+def _bearer_token(authorization: bytes) -> bytes:
+    scheme, _, token = authorization.partition(b" ")
+    return token.strip() if scheme.lower() == b"bearer" else b""
+
+
+def _digest(secret: bytes) -> bytes:
+    """Digests have one length, so the time of a comparison does not even tell a key's."""
+    return hashlib.sha256(secret).digest()

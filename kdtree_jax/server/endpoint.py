@@ -1,38 +1,21 @@
 """The path of every POST request: admit it, read it, prepare it in a thread, run it and reply."""
 
 import asyncio
-import time
 from typing import Any
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from kdtree_jax.client.async_submission import AsyncSubmission
 from kdtree_jax.server.api.body import Body
-from kdtree_jax.server.api.reply import Reply, to_json, to_json_in_pieces
-from kdtree_jax.server.errors import HttpError, as_http_error, client_left
-from kdtree_jax.server.generation import Generation
+from kdtree_jax.server.api.reply import Reply, to_json_in_pieces
+from kdtree_jax.server.auth import tenant_of
+from kdtree_jax.server.errors import as_http_error, client_left
+from kdtree_jax.server.event_stream import EventStream
+from kdtree_jax.server.json_responses import error_response, json_response
+from kdtree_jax.server.open_request import OpenRequest
 from kdtree_jax.server.service import Service
-
-ANTHROPIC_PATH = "/v1/messages"
-UPLOAD_SECONDS = 60
-# A tool call is sent only when it is whole, and clients give up on a stream that stays silent.
-HEARTBEAT_SECONDS = 10
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the chunks back
-]
-_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
-
-
-def json_response(value: Any, status: int = 200) -> Response:
-    return Response(to_json(value), status, _ERROR_HEADERS.get(status), "application/json")
-
-
-def error_response(path: str, error: HttpError) -> Response:
-    shaped = error.as_anthropic() if path.startswith(ANTHROPIC_PATH) else error.as_openai()
-    return json_response(shaped, error.status)
 
 
 class Endpoint:
@@ -43,65 +26,62 @@ class Endpoint:
         self._body_type = body_type
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        stream = EventStream(send)
+        status = 200
         try:
-            with self._service.admit() as generation:
-                status = await self._answer(generation, Request(scope, receive), send)
+            async with self._service.admit() as request:
+                if response := await self._answer(request, Request(scope, receive), stream):
+                    await response(scope, receive, send)
         except Exception as failure:
-            response = error_response(scope["path"], as_http_error(failure))
-            status = response.status_code
-            await response(scope, receive, send)
+            error = as_http_error(failure)
+            status = error.status
+            if stream.is_open:
+                await stream.fail(error)
+            else:
+                await error_response(scope["path"], error)(scope, receive, send)
+            del error  # its traceback refers to this frame
         self._service.metrics.count_reply(scope["path"], status)
 
-    async def _answer(self, generation: Generation, request: Request, send: Send) -> int:
-        """Returns the status. It raises only while nothing has been sent."""
-        data = await self._read(request)
+    async def _answer(
+        self, request: OpenRequest, http: Request, stream: EventStream
+    ) -> Response | None:
+        """Returns None if it has streamed the reply."""
+        service = self._service
+        data = await service.uploads.read(request, http.stream())
+        service.require_places(request, 1)
+        request.is_uploaded = True
         # After the body, the only thing left to receive is the end of the connection.
-        hang_up = asyncio.ensure_future(request.receive())
-        hang_up.add_done_callback(lambda _: generation.end(client_left()))
+        hang_up = asyncio.ensure_future(http.receive())
+        hang_up.add_done_callback(lambda _: request.end(client_left()))
         try:
-            reply = await asyncio.wrap_future(
-                self._service.preparers.submit(self._prepare, generation, data)
-            )
+            reply, end_user = await service.preparers.run(self._prepare, data)
             del data
-            if isinstance(reply, Reply):
-                generation.start(reply.choices)
-                if reply.streams:
-                    return await _stream(generation, reply, send)
-                reply = await _whole(generation, reply)
-            await reply(request.scope, request.receive, send)
-            return reply.status_code
+            if not isinstance(reply, Reply):
+                return reply
+            outputs = [choice.output for choice in reply.choices]
+            shares = service.options.share_prefix_cache
+            tenant = None if shares else tenant_of(http.scope, end_user)
+            with service.submit(request, outputs, tenant) as submission:
+                if not reply.streams:
+                    return await _whole(submission, reply)
+                await stream.run(submission, reply)
+                return None
         finally:
             hang_up.cancel()
 
-    async def _read(self, request: Request) -> bytes:
-        limit = self._service.options.max_body_bytes
-        data = bytearray()
-        try:
-            async with asyncio.timeout(UPLOAD_SECONDS):
-                async for chunk in request.stream():
-                    data += chunk
-                    if len(data) > limit:
-                        raise HttpError(413, f"the body is over {limit:,} bytes (--max-body-bytes)")
-        except TimeoutError:
-            raise HttpError(408, f"the body did not arrive in {UPLOAD_SECONDS} s") from None
-        except ClientDisconnect:
-            raise client_left() from None
-        return bytes(data)
-
-    def _prepare(self, generation: Generation, data: bytes) -> Reply | Response:
-        generation.check()  # its client may have left while it waited for a thread
+    def _prepare(self, data: bytearray) -> tuple[Reply | Response, str]:
         model = self._service.model
         body = self._body_type.parse(data)
         model.check_name(body.model)
         answer = body.prepare(model)
-        return answer if isinstance(answer, Reply) else _bulky_response(answer)
+        return answer if isinstance(answer, Reply) else _bulky_response(answer), body.end_user
 
 
-async def _whole(generation: Generation, reply: Reply) -> Response:
+async def _whole(submission: AsyncSubmission, reply: Reply) -> Response:
     def whole() -> Any:
         return reply.whole([update for choice in reply.choices if (update := choice.take())])
 
-    await generation.finish()
+    await submission.finish()
     if reply.is_bulky:
         return await asyncio.to_thread(lambda: _bulky_response(whole()))
     return json_response(whole())
@@ -109,34 +89,3 @@ async def _whole(generation: Generation, reply: Reply) -> Response:
 
 def _bulky_response(value: Any) -> Response:
     return Response(to_json_in_pieces(value), media_type="application/json")
-
-
-async def _stream(generation: Generation, reply: Reply, send: Send) -> int:
-    """A failure ends the stream with an event, since clients take a cut stream for a whole one."""
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    last_sent = time.monotonic()
-    status = 200
-    try:
-        while True:
-            updates = await generation.updates()
-            is_last = generation.finished
-            if reply.is_bulky:
-                events = await asyncio.to_thread(reply.render, updates)
-            else:
-                events = reply.render(updates)
-            if is_last:
-                events += reply.ending()
-                break
-            if updates and not events and time.monotonic() - last_sent > HEARTBEAT_SECONDS:
-                events = reply.heartbeat()
-            if events:
-                last_sent = time.monotonic()
-                body = events.encode()
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-    except Exception as failure:
-        error = as_http_error(failure)
-        status = error.status
-        events = reply.failure(error)
-        generation.close()
-    await send({"type": "http.response.body", "body": events.encode()})
-    return status

@@ -1,5 +1,6 @@
 """On several hosts only process 0 listens. A signal to any other one makes it drain."""
 
+import asyncio
 from contextlib import suppress
 
 import jax
@@ -15,5 +16,6 @@ def ask_to_drain() -> None:
             job.put(f"{_FOLDER}/{job.process}", True)
 
 
-def asked_to_drain(job: Job) -> bool:
-    return bool(job.values(_FOLDER))
+async def asked_to_drain() -> bool:
+    job = Job.of_several_hosts()
+    return job is not None and bool(await asyncio.to_thread(job.values, _FOLDER))

@@ -2,14 +2,14 @@
 
 import time
 
-from kdtree_jax.engine.engine import Engine
+from kdtree_jax.client.client import EngineClient
 from kdtree_jax.errors import one_line
 from kdtree_jax.server.metrics import Metrics
 
 
 class Health:
-    def __init__(self, engine: Engine, metrics: Metrics, stall_seconds: float) -> None:
-        self._engine = engine
+    def __init__(self, client: EngineClient, metrics: Metrics, stall_seconds: float) -> None:
+        self._client = client
         self._metrics = metrics
         self._stall_seconds = stall_seconds
         self._work_done = 0
@@ -17,11 +17,11 @@ class Health:
 
     @property
     def is_dead(self) -> bool:
-        return self._engine.inbox.failure is not None
+        return self._client.status().failure is not None
 
     @property
     def problem(self) -> str | None:
-        if (failure := self._engine.inbox.failure) is not None:
+        if (failure := self._client.status().failure) is not None:
             return one_line(f"the engine has died: {type(failure).__name__}: {failure}", 500)
         if (seconds := time.monotonic() - self._last_progress) > self._stall_seconds:
             return f"the engine has made no progress for {seconds:.0f} s"
@@ -29,8 +29,8 @@ class Health:
 
     def look(self) -> None:
         """Call it often. Every step computes some of a prompt, or hands out a delta."""
-        loop = self._engine.loop
-        work_done = loop.counters.prefill_tokens + self._metrics.deltas
-        if work_done != self._work_done or loop.idle or loop.runner.compiling:
+        status = self._client.status()
+        work_done = status.prefill_tokens + self._metrics.deltas
+        if work_done != self._work_done or not status.is_stepping:
             self._work_done = work_done
             self._last_progress = time.monotonic()

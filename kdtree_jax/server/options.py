@@ -1,5 +1,6 @@
 """The server's own settings."""
 
+import re
 from dataclasses import dataclass, field
 
 from kdtree_jax.errors import UserError, require_int
@@ -11,17 +12,17 @@ SWITCH_SECONDS = 0.0005
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    share_prefix_cache: bool = False  # between credentials and end users
     max_queued_requests: int = 1024  # besides those that run. Each sample of each prompt is one
     max_body_bytes: int = 16 * 2**20
     drain_seconds: int = 25  # Kubernetes and Slurm send SIGKILL 30 seconds after SIGTERM
     stall_seconds: int = 120
 
     def __post_init__(self) -> None:
-        key = self.api_key
         # An empty key is most often a variable that was never set, and must not open the server.
-        if key is not None and not (key and all("!" <= character <= "~" for character in key)):
-            raise UserError("the API key must be one or more ASCII characters, with no space")
+        if not all(re.fullmatch("[!-~]+", key) for key in self.api_keys):
+            raise UserError("each API key must be one or more ASCII characters, with no space")
         require_int("--max-queued-requests", self.max_queued_requests, 0)
         require_int("--max-body-bytes", self.max_body_bytes, 1)
         require_int("--drain-seconds", self.drain_seconds, 0)

@@ -1,6 +1,5 @@
 """Runs the application, watches the engine, and drains."""
 
-import asyncio
 import logging
 import signal
 import socket
@@ -9,9 +8,10 @@ from types import FrameType
 
 import uvicorn
 
-from kdtree_jax.engine.engine import Engine
+from kdtree_jax.client.client import EngineClient
 from kdtree_jax.server import followers
 from kdtree_jax.server.app import make_app
+from kdtree_jax.server.connection import http_config
 from kdtree_jax.server.errors import HttpError
 from kdtree_jax.server.listener import url_of
 from kdtree_jax.server.model import ServedModel
@@ -19,38 +19,23 @@ from kdtree_jax.server.options import ServerOptions
 from kdtree_jax.server.service import Service
 
 _log = logging.getLogger(__name__)
-_FAREWELL_SECONDS = 2  # for clients to read the last event, after the deadline
-# Longer than clients and proxies keep an idle connection, so that we never close one under them.
-_KEEP_ALIVE_SECONDS = 620
 _TICKS_BETWEEN_REPORTS = 100  # uvicorn ticks ten times a second
 
 
 class Server(uvicorn.Server):
     """In the main thread, SIGTERM and SIGINT call `stop`."""
 
-    def __init__(self, engine: Engine, model: ServedModel, options: ServerOptions) -> None:
-        self.service = Service(engine, model, options)
+    def __init__(self, client: EngineClient, model: ServedModel, options: ServerOptions) -> None:
+        self.service = Service(client, model, options)
         self.app = make_app(self.service)
         self._deadline: float | None = None
         self._reported = dict(self.service.metrics.totals)
-        config = uvicorn.Config(
-            self.app,
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,  # a URL may hold a key
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_FAREWELL_SECONDS,
-        )
-        super().__init__(config)
+        super().__init__(http_config(self.app))
 
     def serve_on(self, listener: socket.socket) -> None:
         """Returns when it has drained, or the engine has died."""
-        listener.listen(self.config.backlog)
         self.run([listener])
-        self.service.preparers.shutdown(wait=False, cancel_futures=True)
+        self.service.preparers.close()
 
     def stop(self, *, now: bool = False) -> None:
         """Refuses new requests, and lets the others finish. Any thread may call it."""
@@ -78,8 +63,7 @@ class Server(uvicorn.Server):
             service.end_all(HttpError(500, str(service.health.problem)))
             return True
         if self._deadline is None:
-            job = service.engine.hosts.job
-            if job is not None and await asyncio.to_thread(followers.asked_to_drain, job):
+            if await followers.asked_to_drain():
                 self.stop()
             return False
         if time.monotonic() < self._deadline:
@@ -97,7 +81,7 @@ class Server(uvicorn.Server):
         elif any(new.values()):
             line = (
                 f"{new['prompt_tokens']:,} prompt tokens ({new['prefix_cache_hits']:,} cached), "
-                f"{new['generation_tokens']:,} generated, {self.service.places.taken} under way"
+                f"{new['generation_tokens']:,} generated, {self.service.places_taken} under way"
             )
             if trees := new["spec_decode_num_drafts"]:
                 length = 1 + new["spec_decode_num_accepted_tokens"] / trees

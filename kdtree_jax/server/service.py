@@ -1,33 +1,37 @@
-"""What all requests share, and the door that they come in by."""
+"""What all requests share, and the limits on how many get in."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
-from kdtree_jax.engine.engine import Engine
+from kdtree_jax.client.async_submission import AsyncSubmission
+from kdtree_jax.client.client import EngineClient
+from kdtree_jax.client.output import OutputProcessor
 from kdtree_jax.server.errors import HttpError
-from kdtree_jax.server.generation import Generation
 from kdtree_jax.server.health import Health
 from kdtree_jax.server.metrics import Metrics
 from kdtree_jax.server.model import ServedModel
+from kdtree_jax.server.open_request import OpenRequest
 from kdtree_jax.server.options import ServerOptions
-from kdtree_jax.server.places import Places
-
-_PREPARERS = 8  # more would only crowd the engine thread out of the interpreter
+from kdtree_jax.server.preparers import Preparers
+from kdtree_jax.server.uploads import Uploads
 
 
 class Service:
-    def __init__(self, engine: Engine, model: ServedModel, options: ServerOptions) -> None:
-        self.engine = engine
+    def __init__(self, client: EngineClient, model: ServedModel, options: ServerOptions) -> None:
         self.model = model
         self.options = options
-        self.metrics = Metrics(engine, model.name)
-        self.health = Health(engine, self.metrics, options.stall_seconds)
-        self.places = Places(engine.loop.runner.buckets.max_num_seqs + options.max_queued_requests)
-        # Not the event loop's own pool, where running streams render their log-probabilities.
-        self.preparers = ThreadPoolExecutor(_PREPARERS, "kdtree-prepare")
-        self.open: set[Generation] = set()  # until their replies are sent
+        self.metrics = Metrics(client, model.name)
+        self.health = Health(client, self.metrics, options.stall_seconds)
+        self.uploads = Uploads(options.max_body_bytes)
+        self.preparers = Preparers()
+        self.open: set[OpenRequest] = set()
         self.draining = False
+        self._client = client
+        self._places = client.config.buckets.max_num_seqs + options.max_queued_requests
+
+    @property
+    def places_taken(self) -> int:
+        return sum(request.places for request in self.open)
 
     def check(self) -> None:
         """Raises if a new request would be in vain."""
@@ -36,18 +40,42 @@ class Service:
         if (problem := self.health.problem) is not None:
             raise HttpError(503, problem, "unhealthy")
 
-    @contextmanager
-    def admit(self) -> Iterator[Generation]:
-        """However the block is left, nothing of the request stays in the engine."""
+    @asynccontextmanager
+    async def admit(self) -> AsyncIterator[OpenRequest]:
         self.check()
-        generation = Generation(self.engine, self.places, self.metrics)
-        self.open.add(generation)
+        request = OpenRequest()
+        self.open.add(request)
         try:
-            yield generation
+            async with request.running():
+                yield request
         finally:
-            self.open.remove(generation)
-            generation.close()
+            self.open.remove(request)
+
+    def require_places(self, request: OpenRequest, count: int) -> None:
+        """There is one for each slot of the engine, and one for each output that may wait."""
+        if count > self._places:  # trying again would never help
+            raise HttpError(
+                400,
+                f"the request asks for {count:,} outputs, and this server holds {self._places:,} "
+                "(--max-num-seqs and --max-queued-requests); split it",
+            )
+        if self.places_taken - request.places + count > self._places:
+            raise HttpError(503, "the queue is full; try again later", "queue_full")
+
+    @contextmanager
+    def submit(
+        self, request: OpenRequest, outputs: list[OutputProcessor], tenant: str | None
+    ) -> Iterator[AsyncSubmission]:
+        """However the block is left, nothing of the request stays in the engine."""
+        self.require_places(request, len(outputs))
+        observe = self.metrics.observer(request.arrival)
+        request.submission = self._client.submit_async(outputs, observe, tenant)
+        try:
+            yield request.submission
+        finally:
+            request.submission.close()
+            self.metrics.count_aborts(outputs)
 
     def end_all(self, error: HttpError) -> None:
-        for generation in self.open:
-            generation.end(error)
+        for request in self.open:
+            request.end(error)

@@ -10,9 +10,9 @@ import pytest
 from kdtree_jax import SamplingParams
 from kdtree_jax.cli.results import print_stream
 from kdtree_jax.cli.show_tree import draw_round
+from kdtree_jax.client.call import Call
 from kdtree_jax.client.completion import Completion, Stats
 from kdtree_jax.decode.round import RoundResult
-from kdtree_jax.engine.call import Call
 from pallas_kernels import backends
 from ref.tree import build_tree
 from tests.support import commands, draws
@@ -45,7 +45,7 @@ def prompt_of(run, toy_target, monkeypatch):
         (["--kernel-backend", "mosaic"], "no NVIDIA GPU; use auto or xla"),
         (["--max-tokens", "0"], "max_tokens"),
         (["--temperature", "nan"], "temperature must be a number from 0"),
-        (["--top-p", "1.5"], "top_p must be a number above 0 and at most 1"),
+        (["--top-p", "1.5"], "top_p must be a number from 0 to 1"),
         (["--system-prompt", "x"], "needs a chat template"),
         (["--model", "preset:demo"], "give a prompt"),
         (["--draft-model", "preset:kimi-k2.6-dflash"], "7168, but the target has 128"),

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from kdtree_jax import SamplingParams, prefill
+from kdtree_jax.client.call import Call
 from kdtree_jax.engine import grammars
-from kdtree_jax.engine.call import Call
 from kdtree_jax.engine.mask_run import TOKENS_TO_PAY, MaskRun
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError

@@ -124,7 +124,7 @@ def test_bad_requests_are_refused(llm, prompts, params, message):
         {"temperature": float("inf")},
         {"temperature": "1"},
         {"top_p": 1.01},
-        {"top_p": 0},
+        {"top_p": -0.1},
         {"top_k": -2},
         {"top_k": 0.5},
         {"min_p": 2},

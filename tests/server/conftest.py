@@ -1,5 +1,5 @@
+import copy
 import time
-from types import SimpleNamespace
 
 import pytest
 
@@ -28,7 +28,7 @@ def llm(scripted_folder):
 
 @pytest.fixture(scope="session")
 def shared_server(llm):
-    with serving(llm._client, api_key="secret") as remote:
+    with serving(llm._client, api_keys=("secret", "another")) as remote:
         yield remote
 
 
@@ -45,7 +45,7 @@ def remote(shared_server, llm):
 @pytest.fixture
 def slow_steps(monkeypatch):
     """An endless output then outlasts any wait of a test, and each step is a chunk of its own."""
-    monkeypatch.setattr("kdtree_jax.server.mailbox._LEAST_SECONDS_BETWEEN_READS", 0)
+    monkeypatch.setattr("kdtree_jax.client.async_submission._LEAST_SECONDS_BETWEEN_READS", 0)
     step = EngineLoop.step
     monkeypatch.setattr(EngineLoop, "step", lambda loop: time.sleep(0.03) or step(loop))
 
@@ -56,6 +56,7 @@ def spare_client(llm, monkeypatch):
     runner = llm._client.engine.loop.runner
     monkeypatch.setattr(runner, "on_progress", runner.on_progress)  # a new engine replaces it
     monkeypatch.setattr(runner, "release", lambda: None)
-    engine = Engine(runner)
-    yield SimpleNamespace(config=llm._config, engine=engine)
-    engine.close()
+    client = copy.copy(llm._client)
+    client._engine = Engine(runner)
+    yield client
+    client.close()

@@ -121,7 +121,7 @@ def test_samples_with_log_probabilities(remote, streamed):
 
 
 def test_a_silent_stream_gets_heartbeats_that_add_nothing(remote, slow_steps, monkeypatch):
-    monkeypatch.setattr("kdtree_jax.server.endpoint.HEARTBEAT_SECONDS", 0)
+    monkeypatch.setattr("kdtree_jax.server.event_stream._HEARTBEAT_SECONDS", 0.01)
     body = {"messages": user("Weather?"), "tools": TOOLS, "stream": True}
     deltas = [
         chunk["choices"][0]["delta"] for chunk in remote.ok("/v1/chat/completions", body)[:-2]

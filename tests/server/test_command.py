@@ -5,11 +5,12 @@ import os
 import re
 import signal
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import pytest
 
 from kdtree_jax import bench, serve
+from kdtree_jax.errors import UserError
 from tests.support import commands
 from tests.support.servers import Remote, read, wait_until
 
@@ -29,16 +30,53 @@ def test_it_listens_on_loopback_by_default():
     assert (args.host, args.port, args.model) == ("127.0.0.1", 8000, "demo")
 
 
-def test_it_exits_with_an_error_when_the_engine_has_died(
-    scripted_folder, spare_client, monkeypatch, capsys
-):
-    spare_client.engine.inbox.shut(MemoryError("the device is gone"))
-    monkeypatch.setattr(serve, "_load", lambda _: spare_client)
+@pytest.fixture
+def run_serve(scripted_folder, monkeypatch):
+    """Runs the command in this process, with `load` in the place of its own."""
     monkeypatch.setattr(serve, "_log_to_stderr", lambda: None)
     monkeypatch.setattr(serve, "SWITCH_SECONDS", sys.getswitchinterval())
     monkeypatch.setattr(os, "_exit", sys.exit)
+
+    def run(load, *flags, port=0):
+        monkeypatch.setattr(serve, "_load", load)
+        model = "--model", scripted_folder, "--tensor-parallel-size", 1
+        return serve.main(list(map(str, [*model, "--port", port, *flags])))
+
+    return run
+
+
+def test_the_port_is_held_while_the_model_loads(run_serve):
+    port = commands.free_port()
+
+    def load(_):
+        assert Remote(port).ask("/health") == (503, {"status": "starting"})
+        assert Remote(port).ask(PATH, {"prompt": "a"})[1]["error"]["code"] == "starting"
+        run_serve(None, port=port)
+
+    with pytest.raises(UserError, match=f"cannot listen on 127.0.0.1:{port}: .*in use"):
+        run_serve(load, port=port)
+
+
+@pytest.mark.parametrize(
+    ("variable", "flags", "keys"),
+    [
+        ("a b\n", [], ("a", "b")),
+        ("a", ["--api-key", "b", "c", "--api-key", "d"], ("b", "c", "d")),
+        (" ", [], None),
+        ("a", ["--api-key", "b", ""], None),
+    ],
+)
+def test_there_may_be_several_keys_but_no_empty_one(variable, flags, keys, monkeypatch):
+    monkeypatch.setenv("KDTREE_API_KEY", variable)
+    monkeypatch.setattr(serve, "_serve", lambda _, options: options.api_keys)
+    with nullcontext() if keys else pytest.raises(UserError, match="API key"):
+        assert serve.main(flags) == keys
+
+
+def test_it_exits_with_an_error_when_the_engine_has_died(run_serve, spare_client, capsys):
+    spare_client.engine.inbox.shut(MemoryError("the device is gone"))
     with pytest.raises(SystemExit, match="1"):
-        serve.main(["--model", str(scripted_folder), "--port", "0", "--tensor-parallel-size", "1"])
+        run_serve(lambda _: spare_client)
     assert (
         capsys.readouterr().err == "error: the engine has died: MemoryError: the device is gone\n"
     )

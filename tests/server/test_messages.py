@@ -79,12 +79,13 @@ def test_each_way_to_end(remote, streamed):
 
 
 def test_every_block_is_started_and_stopped_in_order(remote, slow_steps, monkeypatch):
-    monkeypatch.setattr("kdtree_jax.server.endpoint.HEARTBEAT_SECONDS", 0)
+    monkeypatch.setattr("kdtree_jax.server.event_stream._HEARTBEAT_SECONDS", 0.01)
     body = {"messages": user("Weather?"), "tools": TOOLS, "thinking": THINKING, "stream": True}
     events = [(event["type"], event.get("index")) for event in remote.ok("/v1/messages", body)]
-    assert list(dict.fromkeys(events)) == [
+    assert ("ping", None) in events
+    assert list(dict.fromkeys(each for each in events if each[0] != "ping")) == [
         ("message_start", None),
-        *[("content_block_start", 0), ("content_block_delta", 0), ("ping", None)],
+        *[("content_block_start", 0), ("content_block_delta", 0)],
         *[("content_block_stop", 0), ("content_block_start", 1), ("content_block_delta", 1)],
         *[("content_block_stop", 1), ("message_delta", None), ("message_stop", None)],
     ]

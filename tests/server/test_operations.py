@@ -1,10 +1,9 @@
-"""Dropped connections, keys, limits, draining, health and metrics, on real sockets."""
+"""Dropped connections, the queue, draining, health and metrics, on real sockets."""
 
 import logging
-import re
-import socket
 import threading
 from contextlib import ExitStack, closing
+from itertools import islice
 from types import SimpleNamespace
 
 import anthropic
@@ -12,11 +11,9 @@ import openai
 import pytest
 
 from kdtree_jax.engine.loop import EngineLoop
-from kdtree_jax.errors import UserError
 from kdtree_jax.inputs import InputProcessor
 from kdtree_jax.runner.model_runner import ModelRunner
-from kdtree_jax.server.listener import bind
-from kdtree_jax.server.options import ServerOptions
+from kdtree_jax.server import preparers
 from tests.support.engines import assert_nothing_is_left, held_after
 from tests.support.servers import ENDLESS, MODEL, read, serving, wait_until
 
@@ -41,40 +38,71 @@ def test_a_dropped_connection_frees_its_slot_or_its_place(remote, slow_steps, st
         connection.close()
         wait_until(lambda load=load: remote.load() == load)
     assert endings() == [aborted + 3, finished]
-    assert remote.metric("kv_cache_usage_perc") == remote.server.service.places.taken == 0
+    assert remote.metric("kv_cache_usage_perc") == remote.server.service.places_taken == 0
 
 
-def test_an_upload_that_is_cut_or_stalls_gives_its_place_back(remote, monkeypatch):
-    places = remote.server.service.places
-    promise = {"content-length": "100", "x-api-key": remote.key}
-    with closing(remote.start(PATH, b"{", headers=promise)):
-        wait_until(lambda: places.taken == 1)
-    wait_until(lambda: places.taken == 0)
-    monkeypatch.setattr("kdtree_jax.server.endpoint.UPLOAD_SECONDS", 0.05)
-    assert (remote.ask(PATH, b"{", headers=promise)[0], places.taken) == (408, 0)
+def test_a_stream_opens_at_once_and_has_heartbeats_while_it_waits(remote, monkeypatch):
+    monkeypatch.setattr("kdtree_jax.server.event_stream._HEARTBEAT_SECONDS", 0.01)
+    bodies = {
+        PATH: SHORT,
+        "/v1/chat/completions": SONG | {"max_tokens": 1},
+        "/v1/messages": SONG | {"max_tokens": 1},
+        "/v1/responses": {"input": "Sing", "max_output_tokens": 1},
+    }
+    with held_after(0):
+        links = [remote.start(path, body | {"stream": True}) for path, body in bodies.items()]
+        streams = [link.getresponse() for link in links]
+        for stream in streams:
+            assert len(list(islice((x for x in stream if x.startswith(b"data: {")), 5))) == 5
+    for stream in streams:
+        assert b'"error":{' not in stream.read()
 
 
-def test_a_request_that_is_slow_to_prepare_holds_up_no_other(remote, monkeypatch):
-    """Its client then leaves, so it never reaches the engine."""
-    preparing, go = threading.Event(), threading.Event()
+@pytest.fixture
+def slow_chats(monkeypatch):
+    """Chats wait in their threads until `go` is set. `started` has an item for each."""
+    gate = SimpleNamespace(started=[], go=threading.Event())
     prepare = InputProcessor.chat_request
 
     def slow(*arguments, **options):
-        preparing.set()
-        go.wait(60)
+        gate.started.append(True)
+        gate.go.wait(60)
         return prepare(*arguments, **options)
 
     monkeypatch.setattr(InputProcessor, "chat_request", slow)
+    yield gate
+    gate.go.set()
+
+
+def test_slow_preparations_hold_up_no_other_request_and_end_with_their_clients(remote, slow_chats):
+    """Of the six large ones, two never get a thread."""
     service = remote.server.service
-    with closing(remote.start("/v1/chat/completions", SONG)):
-        preparing.wait(60)
-        assert remote.ok(PATH, SHORT)["choices"][0]["text"] == "fine in Oslo today."
-    wait_until(lambda: all(generation._error for generation in service.open))
-    assert service.places.taken == 1  # or such clients could pile up work without a bound
+    bodies = [SONG] * 9 + [SONG | {"user": "." * 2**17}] * 6
+    links = [remote.start("/v1/chat/completions", body) for body in bodies]
+    wait_until(lambda: (service.places_taken, len(slow_chats.started)) == (15, 13))
+    assert remote.ok(PATH, SHORT)["choices"][0]["text"] == "fine in Oslo today."
     prompt_tokens = remote.metric("prompt_tokens_total")
-    go.set()
+    for link in links:
+        link.close()
     wait_until(lambda: not service.open)
+    slow_chats.go.set()
+    wait_until(lambda: not service.preparers.is_busy)
+    assert len(slow_chats.started) == 13
     assert (remote.load(), remote.metric("prompt_tokens_total")) == ((0, 0), prompt_tokens)
+
+
+def test_a_huge_body_waits_only_briefly_and_a_drain_waits_for_no_thread(
+    llm, slow_chats, monkeypatch
+):
+    lanes = [preparers._LANES[-1]._replace(patience=0.05)]
+    monkeypatch.setattr(preparers, "_LANES", lanes)
+    with serving(llm._client, drain_seconds=0) as remote:
+        stuck = remote.start("/v1/chat/completions", SONG)
+        wait_until(lambda: slow_chats.started)
+        assert remote.ask(PATH, SHORT)[1]["error"]["code"] == "queue_full"
+        remote.server.stop()
+        assert read(stuck.getresponse())[1]["error"]["code"] == "shutting_down"
+    assert remote.server.service.preparers.is_busy
 
 
 def test_a_client_that_does_not_read_holds_no_slot_and_loses_nothing(remote):
@@ -87,22 +115,9 @@ def test_a_client_that_does_not_read_holds_no_slot_and_loses_nothing(remote):
         wait_until(lambda: remote.metric("generation_tokens_total") == generated + 16 * 20)
         assert remote.ok(PATH, SHORT)["choices"][0]["text"] == "fine in Oslo today."
         wait_until(lambda: len(service.open) == 1 and remote.load() == (0, 0))
-        assert service.places.taken == 0
+        assert service.places_taken == 0
         *chunks, _ = read(reader.getresponse())[1]
     assert sum(len(chunk["choices"][0]["logprobs"]["tokens"]) for chunk in chunks) == 16 * 1021
-
-
-def test_every_route_but_health_needs_the_key(remote):
-    routes = [
-        (method, route.path) for route in remote.server.app.routes for method in route.methods
-    ]
-    assert len(routes) >= 12
-    wrong = {}, {"authorization": "Bearer secre"}, {"authorization": "secret"}, {"x-api-key": "é"}
-    right = {"authorization": "bearer secret"}, {"x-api-key": "secret"}
-    for method, path in [*routes, ("GET", "/nowhere"), ("GET", "/health/../metrics")]:
-        for headers in *wrong, *right:
-            status, _ = remote.ask(re.sub("{.*}", MODEL, path), method=method, headers=headers)
-            assert (status == 401) == (headers in wrong and path != "/health"), (path, headers)
 
 
 def test_an_unknown_route_is_an_error_in_openais_shape(remote):
@@ -114,10 +129,10 @@ def test_a_full_queue_is_a_503_at_once_and_a_large_body_a_413(llm):
     with serving(llm._client, max_queued_requests=1, max_body_bytes=200) as remote:
         with held_after(0):  # so the refusal cannot have waited for the engine
             accepted = remote.start(PATH, SHORT | {"n": 2})
-            wait_until(lambda: remote.server.service.places.taken == 2)
+            wait_until(lambda: remote.server.service.places_taken == 2)
             assert remote.ask(PATH, SHORT | {"n": 2})[0] == 503
             last = remote.start(PATH, SHORT)
-            wait_until(lambda: remote.server.service.places.taken == 3)
+            wait_until(lambda: remote.server.service.places_taken == 3)
             status, reply = remote.ask("/v1/messages", SONG)
             assert (status, reply["error"]["type"]) == (503, "overloaded_error")
             assert remote.ask("/health")[0] == 200
@@ -233,10 +248,3 @@ def test_the_metrics_add_up(llm):
         for histogram in "time_to_first_token_seconds", "e2e_request_latency_seconds":
             assert remote.metric(f"{histogram}_count", model_name=MODEL) == 2
         assert remote.metric("inter_token_latency_seconds_count") >= 2
-
-
-def test_a_taken_port_and_an_empty_key_are_refused():
-    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError, match="in use"):
-        bind("127.0.0.1", taken.getsockname()[1])
-    with pytest.raises(UserError, match="API key"):
-        ServerOptions(api_key="")

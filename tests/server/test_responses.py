@@ -73,7 +73,7 @@ def test_a_history_gives_the_same_prompt_as_the_chat_endpoints(remote):
 
 
 def test_codexs_free_text_tool_in_a_namespace(remote, slow_steps, monkeypatch):
-    monkeypatch.setattr("kdtree_jax.server.endpoint.HEARTBEAT_SECONDS", 0)
+    monkeypatch.setattr("kdtree_jax.server.event_stream._HEARTBEAT_SECONDS", 0.01)
     grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
     patch = {"type": "custom", "name": "apply_patch", "format": grammar}
     options = {

@@ -10,7 +10,7 @@ import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from kdtree_jax.server.listener import bind
+from kdtree_jax.server.listener import listen
 from kdtree_jax.server.model import ServedModel
 from kdtree_jax.server.options import ServerOptions
 from kdtree_jax.server.server import Server
@@ -91,9 +91,9 @@ def wait_until(condition):
 def serving(client, **options):
     """A server in a thread. Any number can share an engine."""
     model = ServedModel.read(client.config, [MODEL, "alias"])
-    server = Server(client.engine, model, ServerOptions(**options))
-    with bind("127.0.0.1", 0) as listener:
-        remote = Remote(listener.getsockname()[1], options.get("api_key"))
+    server = Server(client, model, ServerOptions(**options))
+    with listen("127.0.0.1", 0) as listener:
+        remote = Remote(listener.getsockname()[1], *options.get("api_keys", ())[:1])
         remote.server = server
         remote.thread = threading.Thread(target=server.serve_on, args=(listener,), daemon=True)
         remote.thread.start()

@@ -13,8 +13,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from kdtree_jax import LLM, SamplingParams
+from kdtree_jax.client.call import Call
 from kdtree_jax.client.output import OutputProcessor
-from kdtree_jax.engine.call import Call
 from tests.support import toy
 
 PROMPTS = [toy.prompt(length, seed=length) for length in (190, 120, 60, 3, 130, 190)]

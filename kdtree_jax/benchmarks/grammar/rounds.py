@@ -13,9 +13,9 @@ from kdtree_jax.benchmarks.common.shared_experts import plan_and_load
 from kdtree_jax.benchmarks.common.stand_ins import with_seeded_choices
 from kdtree_jax.benchmarks.grammar.records import record_schema
 from kdtree_jax.cli.command import note
+from kdtree_jax.client.call import Call
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.decode.sampling_params import SamplingParams
-from kdtree_jax.engine.call import Call
 from kdtree_jax.engine.delta import Delta
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, require_int

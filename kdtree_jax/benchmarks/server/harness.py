@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kdtree_jax.client.client import EngineClient
-from kdtree_jax.server.listener import bind
+from kdtree_jax.server.listener import listen
 from kdtree_jax.server.model import ServedModel
 from kdtree_jax.server.options import SWITCH_SECONDS, ServerOptions
 from kdtree_jax.server.server import Server
@@ -21,10 +21,10 @@ Send = Callable[[list[dict[str, Any]], int], tuple[float, list[dict[str, Any]]]]
 
 @contextmanager
 def serving(client: EngineClient) -> Iterator[tuple[Server, Send]]:
-    server = Server(client.engine, ServedModel.read(client.config, ["bench"]), ServerOptions())
+    server = Server(client, ServedModel.read(client.config, ["bench"]), ServerOptions())
     script = sys.executable, "-I", str(Path(__file__).with_name("load.py"))
     with (
-        bind("127.0.0.1", 0) as listener,
+        listen("127.0.0.1", 0) as listener,
         subprocess.Popen(script, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as load,
     ):
         port = listener.getsockname()[1]
@@ -47,7 +47,6 @@ def serving(client: EngineClient) -> Iterator[tuple[Server, Send]]:
             finally:
                 sys.setswitchinterval(usual)
 
-        listener.listen()
         thread = threading.Thread(target=server.serve_on, args=(listener,), daemon=True)
         thread.start()
         try:

@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
                 "refused": statuses[400],
                 "dropped": statuses["dropped"],
                 "unexpected": sum(r["status"] not in (r["expected"], "dropped") for r in results),
-                "places held": server.service.places.taken,
+                "places held": server.service.places_taken,
                 **client.engine.run_when_idle("count", _leaks),
                 "compile s": client.compile_seconds - compiled,
                 "MB": psutil.Process().memory_info().rss // 10**6,

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from kdtree_jax.benchmarks.serving.traffic import Traffic
-from kdtree_jax.engine.call import Call
+from kdtree_jax.client.call import Call
 from kdtree_jax.engine.request import Request
 
 CROWD = 32

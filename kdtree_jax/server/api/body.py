@@ -1,14 +1,27 @@
 """What all request bodies have in common."""
 
+import hashlib
 from abc import abstractmethod
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 
-from kdtree_jax.errors import UserError, quote
+from kdtree_jax.errors import UserError, quote, require_shallow
 from kdtree_jax.fields import Fields, parse_json
+from kdtree_jax.server.api.json_size import require_few_values
 from kdtree_jax.server.api.reply import Reply, to_json
 from kdtree_jax.server.model import ServedModel
+
+
+def _stop_at_the_first_bad_item(schema: Any) -> None:
+    """pydantic would make an error of a kilobyte for each of a million bad items."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = [value for key, value in schema.items() if key != "default"]
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            _stop_at_the_first_bad_item(part)
 
 
 class Section(BaseModel):
@@ -26,29 +39,49 @@ class Section(BaseModel):
     def _keep_what_counts(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise UserError(f"must be a JSON object, got {quote(given)}")
+        known = {field.alias or name for name, field in cls.model_fields.items()}
         kept = {}
+        has_unknown = False
         for name, value in given.items():
             if value is None or name in cls.IGNORED:
                 continue
             if name not in cls.NEUTRAL:
-                kept[name] = int(value) if type(value) is float and value.is_integer() else value
+                if name in known or not has_unknown:  # pydantic makes an error for each unknown one
+                    kept[name] = _whole_as_int(value)
+                has_unknown |= name not in known
             elif value not in (neutral := cls.NEUTRAL[name]):
                 other = f", or set it to {to_json(neutral[0])}" if neutral else ""
                 raise UserError(f"{name} is not supported; leave it out{other}")
         return kept
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        schema = handler(source)
+        _stop_at_the_first_bad_item(schema)
+        return schema
+
 
 class Body(Section):
     model: str | None = None
 
+    _end_user: str = ""
+
     @classmethod
-    def parse(cls, data: bytes) -> Self:
+    def parse(cls, data: bytes | bytearray) -> Self:
+        require_few_values(data)
         # Calling Python for each id lets other threads run, which the parser alone never does.
-        fields = parse_json(data, "the body", parse_int=lambda digits: int(digits))
+        fields = parse_json(bytes(data), "the body", parse_int=lambda digits: int(digits))
         try:
-            return cls.model_validate(fields)
+            body = cls.model_validate(fields)
         except ValidationError as error:
             raise UserError(_describe(error.errors(include_url=False)[0])) from None
+        body._end_user = _end_user_of(fields)
+        return body
+
+    @property
+    def end_user(self) -> str:
+        """A digest of the labels by which the caller tells its own users apart."""
+        return self._end_user
 
     @abstractmethod
     def prepare(self, model: ServedModel) -> Reply | dict[str, Any]:
@@ -71,6 +104,19 @@ def text_part(part: Fields, text_types: tuple[str, ...]) -> str:
     if (kind := part.string("type")) not in text_types:
         raise part.error("type", f"is {quote(kind)}, but only text is supported here, not images")
     return part.string("refusal" if kind == "refusal" else "text")
+
+
+def _whole_as_int(value: Any) -> Any:
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+def _end_user_of(fields: dict[str, Any]) -> str:
+    """OpenAI's two labels and Anthropic's, on whichever route they come."""
+    metadata = fields.get("metadata")
+    user_id = metadata.get("user_id") if isinstance(metadata, dict) else None
+    labels = [fields.get("user"), fields.get("safety_identifier"), user_id]
+    require_shallow("the end user's label", labels)
+    return hashlib.sha256(to_json(labels).encode()).hexdigest()
 
 
 def _describe(error: Any) -> str:

@@ -91,7 +91,7 @@ class CompletionReply(ChoicesReply):
         choice = update.choice
         tokens = list(scored(choice.output.token_ids, choice.output.scores, update.tokens))
         if self._echo and update.is_first:
-            scores = choice.first_sample.output.prompt_scores
+            scores = choice.output.first_sample.prompt_scores
             tokens[:0] = scored(choice.request.prompt_ids, scores, slice(None))
         offset = self._offsets[choice.index]
         logprobs, self._offsets[choice.index] = self._speller.for_text(tokens, offset)

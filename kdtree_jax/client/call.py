@@ -1,9 +1,10 @@
 """A caller's line to the engine."""
 
+import hashlib
 import secrets
 from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from kdtree_jax.engine.commands import Abort, Submit, Submitted
@@ -18,8 +19,19 @@ class Call:
     They are numbered from 0 in the order of submission.
     """
 
-    def __init__(self, engine: Engine, deliver: Deliver, *, on_every_host: bool = True) -> None:
-        """Without `on_every_host`, process 0 makes the call alone, and the others only `join`."""
+    def __init__(
+        self,
+        engine: Engine,
+        deliver: Deliver,
+        *,
+        on_every_host: bool = True,
+        tenant: str | None = None,
+    ) -> None:
+        """Without `on_every_host`, process 0 makes the call alone, and the others only `join`.
+
+        Calls of different tenants share no cached pages, whatever their `cache_salt`.
+        """
+        self._tenant = tenant
         self._engine = engine
         self._outbox = Outbox(deliver)
         self._on_every_host = on_every_host
@@ -59,15 +71,15 @@ class Call:
             wait([self._outbox.done], PATIENCE_SECONDS)
 
     def _settled(self, requests: Sequence[Request]) -> Iterator[Submitted]:
-        """Draws missing seeds. Without prefix caching, each prompt gets a salt of its own."""
+        """Draws missing seeds, and gives each request the salt that its pages are shared under."""
         for index, request in enumerate(requests, self._submitted):
-            changes: dict[str, Any] = {}
-            if request.params.seed is None and request.params.temperature > 0:
-                changes["seed"] = secrets.randbits(64)
-            if not self._engine.prefix_caching:
-                changes["cache_salt"] = f"{self._caller}/{index - request.sample}"
-            yield (
-                request.prompt_ids,
-                replace(request.params, **changes) if changes else request.params,
-                request.grammar,
-            )
+            params = request.params
+            if params.seed is None and params.temperature > 0:
+                params = params.unchecked_copy(seed=secrets.randbits(64))
+            if not self._engine.prefix_caching:  # only a prompt's samples share pages
+                prompt = f"{self._caller}/{index - request.sample}"
+                params = params.unchecked_copy(cache_salt=prompt)
+            elif self._tenant is not None:
+                both = ascii((self._tenant, params.cache_salt)).encode()
+                params = params.unchecked_copy(cache_salt=hashlib.sha256(both).hexdigest())
+            yield request.prompt_ids, params, request.grammar

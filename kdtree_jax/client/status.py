@@ -1,0 +1,29 @@
+"""What the engine is doing, as another thread sees it."""
+
+from typing import NamedTuple
+
+from kdtree_jax.engine.engine import Engine
+
+
+class EngineStatus(NamedTuple):
+    running: int
+    waiting: int
+    cache_usage: float  # the share of pages in use
+    prefill_tokens: int  # computed since the start
+    is_stepping: bool  # it has work, and is not compiling
+    failure: BaseException | None  # that ended it
+
+    @classmethod
+    def of(cls, engine: Engine) -> "EngineStatus":
+        """It takes no lock, so the fields may be a step apart."""
+        loop = engine.loop
+        scheduler = loop.scheduler
+        queues = list(scheduler.waiting.values())  # a copy, since the engine thread changes it
+        return cls(
+            running=len(scheduler.running),
+            waiting=sum(map(len, queues)),
+            cache_usage=1 - scheduler.pool.free / scheduler.pool.size,
+            prefill_tokens=loop.counters.prefill_tokens,
+            is_stepping=not (loop.idle or loop.runner.compiling),
+            failure=engine.inbox.failure,
+        )
