@@ -103,7 +103,8 @@ class Router(nnx.Module):
         """
         weight = self.weight[...]
         bias = self.e_score_correction_bias[...]
-        if self.runtime.dtype == "bfloat16" and _fits_bfloat16(weight):
+        traced = isinstance(weight, jax.core.Tracer)  # with no values, expect a published router
+        if self.runtime.dtype == "bfloat16" and (traced or _fits_bfloat16(weight)):
             weight = weight.astype(jnp.bfloat16)
         return with_values(self, {"weight": weight, "e_score_correction_bias": bias})
 

@@ -11,6 +11,7 @@ from pallas_kernels.absorb import mosaic, xla
 from pallas_kernels.absorb.xla import Absorbed
 from pallas_kernels.backends import Backend, choose_backend
 from pallas_kernels.checks import FLOATS, Arguments
+from pallas_kernels.recording import recordable
 from pallas_kernels.thin import tiles as thin_tiles
 from pallas_kernels.varying import varying_like
 
@@ -25,6 +26,7 @@ def why_unsupported(
     return thin_tiles.why_unsupported(dtype, tokens, [width], [rank, plain])
 
 
+@recordable
 def absorb(
     q: Float[Array, "B Q H plain+rotary"],
     compressed: Float[Array, "B Q width"],

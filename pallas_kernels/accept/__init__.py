@@ -6,6 +6,7 @@ from jaxtyping import Array, Int
 from pallas_kernels.accept import mosaic, xla
 from pallas_kernels.backends import Backend, ChosenBackend, choose_backend
 from pallas_kernels.checks import Arguments
+from pallas_kernels.recording import recordable
 from pallas_kernels.trees import Accepted, Tree
 from pallas_kernels.varying import varying_like
 
@@ -14,6 +15,7 @@ def accept_tree_backend(backend: Backend) -> ChosenBackend:
     return choose_backend("accept_tree", backend)
 
 
+@recordable
 def accept_tree(
     tree: Tree, target_token_ids: Int[Array, "B Q"], *, backend: Backend = "auto"
 ) -> Accepted:

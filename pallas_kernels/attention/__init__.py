@@ -15,6 +15,7 @@ from pallas_kernels.attention import mosaic, xla
 from pallas_kernels.attention.geometry import PAGE_SIZE, Geometry
 from pallas_kernels.backends import Backend, ChosenBackend, choose_backend, current_card
 from pallas_kernels.checks import FLOATS, Arguments
+from pallas_kernels.recording import recordable
 from pallas_kernels.varying import varying_like
 
 
@@ -24,6 +25,7 @@ def attention_backend(
     return choose_backend(op, backend, unsupported=mosaic.why_unsupported(dtype, geometry))
 
 
+@recordable
 def verify_attention(
     q: Float[Array, "B Q H W"],
     tree_kv: Float[Array, "B Q W"],
@@ -62,6 +64,7 @@ def verify_attention(
     return _attend("verify_attention", backend, geometry, q, tree_kv, *context, depths)
 
 
+@recordable
 def grouped_attention(
     q: Float[Array, "B Q H head_dim"],
     new_kv: Float[Array, "B Q W"],

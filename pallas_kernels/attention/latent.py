@@ -12,6 +12,7 @@ from pallas_kernels.attention.unabsorb import unabsorb
 from pallas_kernels.backends import Backend, choose_backend, current_card
 from pallas_kernels.checks import FLOATS, Arguments
 from pallas_kernels.exact import einsum
+from pallas_kernels.recording import recordable
 from pallas_kernels.varying import varying_like
 
 
@@ -22,6 +23,7 @@ def why_unsupported(
     return projection or mosaic.why_unsupported(dtype, geometry)
 
 
+@recordable
 def latent_attention(
     q: Float[Array, "B Q H W"],
     new_rows: Float[Array, "B Q+padding W"],

@@ -14,9 +14,11 @@ from pallas_kernels.attention.unabsorb import unabsorb_parts
 from pallas_kernels.backends import Backend, current_card, may_use_mosaic
 from pallas_kernels.checks import FLOATS, Arguments
 from pallas_kernels.exact import einsum
+from pallas_kernels.recording import recordable
 from pallas_kernels.varying import varying_like
 
 
+@recordable
 def partial_attention(
     q: Float[Array, "B Q H W"],
     tree_kv: Float[Array, "B N W"],
@@ -48,6 +50,7 @@ def partial_attention(
         return varying_like(part, *inputs)
 
 
+@recordable
 def merge_and_project(
     parts: Int[Array, "parts B Q H rank+8"],
     value_up: Float[Array, "H value rank"],

@@ -17,6 +17,7 @@ from pallas_kernels.attention.geometry import PAGE_SIZE
 from pallas_kernels.backends import Backend, choose_backend, current_card
 from pallas_kernels.checks import FLOATS, Arguments
 from pallas_kernels.expanded import mosaic, xla
+from pallas_kernels.recording import recordable
 from pallas_kernels.varying import varying_like
 
 LEAST_TILES = 14  # that must share a context
@@ -60,6 +61,7 @@ def why_unsupported(dtype: DTypeLike, tiles: int, sizes: tuple[int, int, int, in
     return None
 
 
+@recordable
 def expanded_attention(
     q: Float[Array, "B 64 H plain+rotary"],
     cache: Float[Array, "pages 64 rank+rotary"],

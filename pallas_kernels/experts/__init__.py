@@ -14,6 +14,7 @@ from pallas_kernels.experts import finish, mosaic, xla
 from pallas_kernels.experts.packing import GROUP, PER_WORD, Packed
 from pallas_kernels.experts.xla import Matrices
 from pallas_kernels.project import project
+from pallas_kernels.recording import recordable
 from pallas_kernels.varying import varying_like
 
 
@@ -24,6 +25,7 @@ def routed_experts_backend(
     return choose_backend("routed_experts", backend, unsupported=unsupported)
 
 
+@recordable
 def routed_experts(
     x: Float[Array, "T hidden"],
     expert_ids: Int[Array, "T k"],
@@ -58,6 +60,7 @@ def routed_experts(
         return varying_like(total, *jax.tree.leaves(inputs))
 
 
+@recordable
 def all_experts(
     x: Float[Array, "T hidden"],
     expert_ids: Int[Array, "T k"],

@@ -11,10 +11,12 @@ from pallas_kernels.backends import Backend, choose_backend, current_card
 from pallas_kernels.checks import FLOATS, Arguments
 from pallas_kernels.norm_project import mosaic, xla
 from pallas_kernels.norm_project.xla import Projected
+from pallas_kernels.recording import recordable
 from pallas_kernels.thin.tiles import choose_tiles, why_unsupported
 from pallas_kernels.varying import varying_like
 
 
+@recordable
 def norm_project(
     x: Float[Array, "T width"],
     gain: Float[Array, "inputs"],

@@ -9,10 +9,12 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.backends import Backend, choose_backend, current_card
 from pallas_kernels.checks import FLOATS, Arguments
 from pallas_kernels.project import mosaic, xla
+from pallas_kernels.recording import recordable
 from pallas_kernels.thin.tiles import choose_tiles, why_unsupported
 from pallas_kernels.varying import varying_like
 
 
+@recordable
 def project(
     x: Float[Array, "T inputs"],
     weight: Float[Array, "outputs inputs"],

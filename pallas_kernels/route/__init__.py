@@ -6,6 +6,7 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels.backends import Backend, ChosenBackend, choose_backend
 from pallas_kernels.checks import Arguments
+from pallas_kernels.recording import recordable
 from pallas_kernels.route import mosaic, xla
 from pallas_kernels.varying import varying_like
 
@@ -14,6 +15,7 @@ def route_backend(backend: Backend) -> ChosenBackend:
     return choose_backend("route", backend)
 
 
+@recordable
 def route(
     logits: Float32[Array, "T experts"],
     bias: Float32[Array, "#T experts"],

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.backends import Backend, ChosenBackend, choose_backend
 from pallas_kernels.checks import Arguments
+from pallas_kernels.recording import recordable
 from pallas_kernels.top_logits import mosaic, xla
 from pallas_kernels.varying import varying_like
 
@@ -14,6 +15,7 @@ def top_logits_backend(backend: Backend) -> ChosenBackend:
     return choose_backend("top_logits", backend)
 
 
+@recordable
 def top_logits(
     logits: Float32[Array, "rows V"], *, topk: int, backend: Backend = "auto"
 ) -> tuple[Float32[Array, "rows K"], Int32[Array, "rows K"], Float32[Array, "rows"]]:

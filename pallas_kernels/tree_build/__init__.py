@@ -6,6 +6,7 @@ from jaxtyping import Array, Float32, Int
 
 from pallas_kernels.backends import Backend, ChosenBackend, choose_backend
 from pallas_kernels.checks import Arguments
+from pallas_kernels.recording import recordable
 from pallas_kernels.tree_build import mosaic, xla
 from pallas_kernels.tree_build.frontier import MAX_BUDGET
 from pallas_kernels.trees import Tree
@@ -16,6 +17,7 @@ def build_tree_backend(backend: Backend) -> ChosenBackend:
     return choose_backend("build_tree", backend)
 
 
+@recordable
 def build_tree(
     top_log_probs: Float32[Array, "B D K"],
     top_token_ids: Int[Array, "B D K"],

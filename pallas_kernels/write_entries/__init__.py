@@ -8,9 +8,11 @@ from jaxtyping import Array, Int, Num
 
 from pallas_kernels.backends import Backend, may_use_mosaic
 from pallas_kernels.checks import Arguments
+from pallas_kernels.recording import recordable
 from pallas_kernels.write_entries import mosaic, xla
 
 
+@recordable
 def write_entries(
     cache: Sequence[Num[Array, "pages rows width"]],
     entries: Sequence[Num[Array, "T width"]],
