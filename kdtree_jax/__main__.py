@@ -9,6 +9,7 @@ from kdtree_jax.cli import command
 COMMANDS = {
     "generate": "generate text from a prompt, a chat or a file of prompts",
     "serve": "serve a model over HTTP, to OpenAI's and Anthropic's clients",
+    "check": "check that this machine can serve a model, before its weights are here",
     "convert": "convert a Hugging Face checkpoint to Orbax",
     "bench": "run a benchmark",
     "train": "train a small target or a drafter",

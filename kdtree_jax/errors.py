@@ -1,4 +1,4 @@
-"""The one error type for mistakes that a user can fix, and the checks that raise it."""
+"""The errors that a user can fix, and the checks of values that raise them."""
 
 import math
 import reprlib
@@ -22,6 +22,14 @@ class UserError(ValueError):
 
 class PromptTooLongError(UserError):
     """The context cannot hold it. An agent answers this one by shortening its history."""
+
+
+class MachineError(RuntimeError):
+    """The devices do not work as the model needs. The message names the fix."""
+
+
+class HangError(MachineError):
+    """Work on a device never ended. An orderly exit would wait for it, so use `os._exit`."""
 
 
 def one_line(text: str, limit: int) -> str:

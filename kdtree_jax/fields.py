@@ -3,11 +3,11 @@
 import json
 import math
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from kdtree_jax.errors import UserError
+from kdtree_jax.errors import UserError, quote
 
 _REQUIRED: Any = object()
 _LFS_POINTER = b"version https://git-lfs"
@@ -108,11 +108,15 @@ class Fields:
         return Fields(values, self.file, f"{self._prefix}{key}.")
 
     def sections(self, key: str, default: Any = _REQUIRED) -> list["Fields"]:
-        def valid(value: Any) -> bool:
-            return type(value) is list and all(type(item) is dict for item in value)
+        return list(self.each_section(key, default))
 
-        items = enumerate(self._get(key, default, "a list of objects", valid))
-        return [Fields(values, self.file, f"{self._prefix}{key}[{i}].") for i, values in items]
+    def each_section(self, key: str, default: Any = _REQUIRED) -> Iterator["Fields"]:
+        """One at a time, so that a huge list costs nothing past its first bad item."""
+        items = self._get(key, default, "a list of objects", lambda value: type(value) is list)
+        for index, values in enumerate(items):
+            if type(values) is not dict:
+                raise self.error(key, f"must be a list of objects; item {index} is {quote(values)}")
+            yield Fields(values, self.file, f"{self._prefix}{key}[{index}].")
 
     def only(self, key: str, supported: Any) -> None:
         """Refuses a setting that would change the maths in a way that is not implemented."""

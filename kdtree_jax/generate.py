@@ -65,7 +65,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _one_prompt(args: argparse.Namespace, params: SamplingParams) -> None:
     prompt = prompts.read_prompt(args)
-    config = model_flags.make_config(args)
+    config = model_flags.make_config_to_run(args)
     request = prompts.make_request(args, config, prompt, params)
     _show(args, _load(args, config), request)
 
@@ -75,7 +75,7 @@ def _chat(args: argparse.Namespace, params: SamplingParams) -> None:
         raise UserError("--chat reads one terminal, so it cannot run on several hosts")
     if params.n > 1:
         raise UserError("--chat keeps one history, so it cannot take --n")
-    config = model_flags.make_config(args)
+    config = model_flags.make_config_to_run(args)
     prompts.make_chat_request(args, config, [prompts.make_turn("")], params)
     client = _load(args, config)
     history = list[Message]()
@@ -99,7 +99,7 @@ def _many_prompts(args: argparse.Namespace, params: SamplingParams) -> int:
     if args.resume and args.num_processes:
         raise UserError("--resume cannot run on several hosts, since only one sees the results")
     entries = prompts_file.read(args.prompts_file, params)
-    config = model_flags.make_config(args)
+    config = model_flags.make_config_to_run(args)
     requests = [entry.request(args, config) for entry in entries]
     labels = [entry.labels for entry in entries]
     with results.open_results(args.output, requests, labels, resume=args.resume) as output:

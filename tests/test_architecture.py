@@ -10,10 +10,10 @@ from tests.support import commands
 # A module may import from its own group and from later ones.
 ORDER = [
     {"__main__"},
-    {"generate", "serve", "convert", "train", "bench"},
+    {"generate", "serve", "check", "convert", "train", "bench"},
     {"benchmarks"},
     {"cli", "training"},
-    {"server"},
+    {"server", "checks"},
     {"__init__"},
     {"llm"},
     {"client"},

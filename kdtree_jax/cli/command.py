@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from kdtree_jax.cli import hosts, program_cache
 from kdtree_jax.engine.delta import NonFiniteLogitsError
-from kdtree_jax.errors import UserError
+from kdtree_jax.errors import HangError, MachineError, UserError
 from kdtree_jax.hosts.job import HostError, Job
 from kdtree_jax.loading.device_memory import raise_memory_fraction
 from kdtree_jax.version import __version__
@@ -54,6 +54,10 @@ def run(main: Callable[[], int | None]) -> NoReturn:
         _fail("terminated", 143)
     except (UserError, BackendError) as error:
         _fail(error, 2)
+    except HangError as error:
+        _fail(error, 1, os._exit)
+    except MachineError as error:
+        _fail(error, 1)
     except (NonFiniteLogitsError, HostError, OSError) as error:
         _discard_output()
         _fail(error, 1)
@@ -84,11 +88,11 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     note(f"warning: {message}")
 
 
-def _fail(problem: object, status: int) -> NoReturn:
+def _fail(problem: object, status: int, leave: Callable[[int], NoReturn] = sys.exit) -> NoReturn:
     line = " ".join(str(problem).splitlines())
     _end_other_hosts(line, status)
-    print("error:", line, file=sys.stderr)
-    sys.exit(status)
+    print("error:", line, file=sys.stderr, flush=True)
+    leave(status)
 
 
 def _end_other_hosts(problem: str, status: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from kdtree_jax.checks.collectives import require_all_reduce
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.errors import UserError
 from kdtree_jax.loading.device_memory import DeviceMemory
@@ -43,3 +44,13 @@ def make_config(
             raise UserError("there is no GPU to plan for; name one, as in --device-memory h200")
         memory = DeviceMemory.here(jax.local_device_count())
     return EngineConfig.make(options, memory=memory)
+
+
+def make_config_to_run(args: argparse.Namespace) -> EngineConfig:
+    """Also tries the all-reduce, so that devices which cannot talk cost no download."""
+    if jax.process_count() > 1:  # the plan is made with a collective here, which could hang too
+        require_all_reduce(read_options(args).tensor_parallel_size or jax.device_count())
+        return make_config(args)
+    config = make_config(args)
+    require_all_reduce(config.blueprint.target.runtime.shards)
+    return config

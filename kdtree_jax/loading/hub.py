@@ -51,7 +51,7 @@ class Snapshot:
             return self.online and _exists(self.repo_id, name, self.folder.name)
 
     def fetch(self, names: Sequence[str]) -> None:
-        _in_parallel(self._download, [name for name in names if not (self.folder / name).exists()])
+        _in_parallel(self._download, self._missing(names))
 
     def fetch_if_present(self, names: Sequence[str]) -> None:
         def fetch_one(name: str) -> None:
@@ -60,6 +60,16 @@ class Snapshot:
 
         _in_parallel(fetch_one, names)
 
+    def bytes_to_fetch(self, names: Sequence[str]) -> int:
+        """The size of those files that the cache lacks. Downloads nothing."""
+
+        def size(name: str) -> int:
+            self._require_online(name)
+            with _explained(self.repo_id, self.folder.name, name):
+                return _metadata(self.repo_id, name, self.folder.name).size or 0
+
+        return sum(_in_parallel(size, self._missing(names)))
+
     def list_files(self) -> list[str]:
         """The last resort, for files whose names nothing records."""
         if not self.online:
@@ -67,14 +77,20 @@ class Snapshot:
         with _explained(self.repo_id, self.folder.name):
             return huggingface_hub.list_repo_files(self.repo_id, revision=self.folder.name)
 
+    def _missing(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if not (self.folder / name).exists()]
+
     def _download(self, name: str) -> None:
+        self._require_online(name)
+        with _explained(self.repo_id, self.folder.name, name):
+            huggingface_hub.hf_hub_download(self.repo_id, name, revision=self.folder.name)
+
+    def _require_online(self, name: str) -> None:
         if not self.online:
             raise UserError(
                 f"{name} of {self.repo_id} is not in the cache, and the hub is offline; "
                 "run again with a connection, and the download continues"
             )
-        with _explained(self.repo_id, self.folder.name, name):
-            huggingface_hub.hf_hub_download(self.repo_id, name, revision=self.folder.name)
 
 
 def _resolve(repo_id: str, revision: str | None) -> Path:
@@ -97,10 +113,14 @@ def _cached_folder(repo_id: str, revision: str | None) -> Path | None:
     return None
 
 
-def _exists(repo_id: str, name: str, revision: str | None) -> bool:
+def _metadata(repo_id: str, name: str, revision: str | None) -> huggingface_hub.HfFileMetadata:
     url = huggingface_hub.hf_hub_url(repo_id, name, revision=revision)
+    return huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+
+
+def _exists(repo_id: str, name: str, revision: str | None) -> bool:
     try:
-        huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        _metadata(repo_id, name, revision)
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         raise
     except errors.HfHubHTTPError as error:
@@ -115,11 +135,11 @@ def _is_not_found(error: BaseException | None) -> bool:
     return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
 
 
-def _in_parallel(job: Callable[[str], object], names: Sequence[str]) -> None:
+def _in_parallel[T](job: Callable[[str], T], names: Sequence[str]) -> list[T]:
+    """The results come in any order. The first failure cancels the jobs that still wait."""
     pool = ThreadPoolExecutor(_DOWNLOAD_THREADS)
     try:
-        for future in as_completed([pool.submit(job, name) for name in names]):
-            future.result()
+        return [done.result() for done in as_completed([pool.submit(job, name) for name in names])]
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -61,6 +61,9 @@ class Source:
         if self.snapshot is not None:
             self.snapshot.fetch(names)
 
+    def bytes_to_fetch(self, names: Sequence[str]) -> int:
+        return 0 if self.snapshot is None else self.snapshot.bytes_to_fetch(names)
+
     def _why_no_config(self) -> str:
         if self.has(ADAPTER_FILE):
             return "; it is a PEFT adapter, so merge it into its base model and save that"

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,15 @@ def is_orbax(source: Source) -> bool:
     return (source.folder / MANIFEST_FILE).exists()
 
 
+def orbax_files(source: Source) -> Sequence[str]:
+    """The weights' files, as a download asks for them."""
+    manifest = Fields.read(source.folder / MANIFEST_FILE)
+    if "files" in manifest or source.snapshot is None:
+        return manifest.strings("files", ())
+    # The first release did not record them.
+    return [name for name in source.snapshot.list_files() if name.startswith("weights/")]
+
+
 def save(output: Path, description: Path, arrays: NamedArrays, *, overwrite: bool = False) -> None:
     """Writes `arrays` with the config and tokenizer files of the folder `description`."""
     from kdtree_jax.loading.orbax_io import write_part
@@ -30,6 +39,7 @@ def save(output: Path, description: Path, arrays: NamedArrays, *, overwrite: boo
     with new_folder(output, overwrite=overwrite, marker=MANIFEST_FILE) as folder:
         for name in (*DESCRIPTION_FILES, LICENSE_FILE):
             if (description / name).exists():
+                (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(description / name, folder / name)
         parts = {}
         for index, part in enumerate(_parts(arrays)):
@@ -59,10 +69,7 @@ class OrbaxReader:
         if odd := sorted(stored ^ set(self._weights)):
             problem = "has no place in" if odd[0] in stored else "is missing, but required by"
             raise UserError(f"{source.folder}: the weight {odd[0]} {problem} config.json")
-        if "files" in manifest:
-            source.fetch(manifest.strings("files"))
-        elif source.snapshot is not None:  # the first release did not record them
-            source.fetch([f for f in source.snapshot.list_files() if f.startswith("weights/")])
+        source.fetch(orbax_files(source))
         for path in self._parts:
             if not path.is_dir():
                 raise UserError(f"{path} is missing; copy or convert the checkpoint again")

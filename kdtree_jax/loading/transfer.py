@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -22,8 +22,9 @@ from kdtree_jax.layers.parameter import (
 from kdtree_jax.layers.prepare import fill_and_prepare
 from kdtree_jax.loading.huggingface import HuggingFaceReader
 from kdtree_jax.loading.locate import Source
-from kdtree_jax.loading.orbax import OrbaxReader, is_orbax
+from kdtree_jax.loading.orbax import OrbaxReader, is_orbax, orbax_files
 from kdtree_jax.loading.stored import Loadable, NamedArrays, Reader
+from kdtree_jax.loading.weight_files import shard_files
 from kdtree_jax.sharding import is_gpu
 
 
@@ -31,6 +32,10 @@ def open_checkpoint(source: Source, model: Loadable) -> Reader:
     if source.is_preset:
         raise UserError(f"preset:{source.folder.name} has no weights; set load_format to dummy")
     return (OrbaxReader if is_orbax(source) else HuggingFaceReader)(source, model)
+
+
+def weight_file_names(source: Source) -> Sequence[str]:
+    return (orbax_files if is_orbax(source) else shard_files)(source)
 
 
 def with_progress(arrays: NamedArrays, model: Any, label: str, delay: float = 2) -> NamedArrays:

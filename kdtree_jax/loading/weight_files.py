@@ -33,6 +33,12 @@ def tensor_files(source: Source) -> dict[str, str]:
     return dict.fromkeys(read_header(source.folder / name), name)
 
 
+def shard_files(source: Source) -> list[str]:
+    """The files with tensors. Only an index is downloaded."""
+    name = _entry_file(source)
+    return sorted(set(tensor_files(source).values())) if name.endswith(".json") else [name]
+
+
 def _entry_file(source: Source) -> str:
     """The index, or the one file that holds everything."""
     config = source.config()

@@ -1,22 +1,23 @@
 import io
-import runpy
 import sys
+import warnings
 
 import pytest
 
 from kdtree_jax import generate
+from kdtree_jax.cli import command
 
 
 @pytest.fixture
 def run(monkeypatch, capfd):
-    """Runs the command as `python -m` does, in this process. Gives status, stdout and stderr."""
+    """Runs a command as `python -m` does, in this process. Gives status, stdout and stderr."""
 
-    def run(*arguments, stdin=b""):
+    def run(*arguments, stdin=b"", main=generate.main):
         monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.75")
-        monkeypatch.setattr(sys, "argv", ["generate", *map(str, arguments)])
+        monkeypatch.setattr(sys, "argv", ["command", *map(str, arguments)])
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        with pytest.raises(SystemExit) as exit_info:
-            runpy.run_path(generate.__file__, run_name="__main__")
+        with pytest.raises(SystemExit) as exit_info, warnings.catch_warnings():
+            command.run(main)
         return exit_info.value.code, *capfd.readouterr()
 
     return run
