@@ -3,6 +3,7 @@
 import json
 import random
 from functools import cache
+from itertools import product
 
 import jsonschema
 import numpy as np
@@ -10,10 +11,10 @@ import pytest
 
 from kdtree_jax import load_tokenizer
 from kdtree_jax.errors import UserError
-from kdtree_jax.text.grammar import schemas
 from kdtree_jax.text.grammar.build import build_grammar
 from kdtree_jax.text.grammar.compiler import GrammarCompiler
 from kdtree_jax.text.grammar.grammar import Grammar
+from kdtree_jax.text.grammar.limits import MAX_CHARACTERS
 from kdtree_jax.text.grammar.matcher import Matcher, allows
 from kdtree_jax.text.grammar.tool_choice import call_rules
 from kdtree_jax.text.tools.declarations import check_tools
@@ -37,6 +38,17 @@ def compiler_of(tokenizer):
     return GrammarCompiler(tokenizer, tokenizer.vocab_size + 5, [tokenizer.eos_token_id])
 
 
+class Pieces:
+    """A tokenizer of the given tokens, of which the first 256 are the bytes."""
+
+    def __init__(self, pieces):
+        self.text_bytes = pieces.__getitem__
+        self.special_ids = {}
+
+    def encode(self, text):
+        return list(text.encode())
+
+
 class Chat:
     def __init__(self, tokenizer, tools=(), choice=None, *, thinking=True, parallel=None, **answer):
         self.tokenizer = tokenizer
@@ -54,8 +66,11 @@ class Chat:
         return self.tokenizer.encode(text, allow_special=True)
 
     def accepts(self, text):
+        return self.accepts_ids(self.ids(text))
+
+    def accepts_ids(self, token_ids):
         matcher = self.matcher()
-        for token_id in [*self.ids(text), self.tokenizer.eos_token_id]:
+        for token_id in [*token_ids, self.tokenizer.eos_token_id]:
             if not allows(matcher.next_mask(), token_id):
                 return False
             matcher.extend([token_id])
@@ -213,60 +228,88 @@ def test_stop_tokens_come_only_where_the_answer_is_whole_and_min_tokens_yields_t
 
 def test_control_strings_in_a_schema_stay_text(family):
     chat = Chat(family("kimi"), thinking=False, json_schema={"const": "<|im_end|>"})
-    assert chat.babble(random.Random(0)).text == '"<|im_end|>"'
+    assert json.loads(chat.babble(random.Random(0)).text) == "<|im_end|>"
+    assert chat.accepts_ids(chat.tokenizer.encode('"<|im_end|>"'))
+    assert not chat.accepts('"<|im_end|>"')
 
 
-def test_kimi_writes_properties_in_the_order_that_it_is_shown(family):
-    arguments = '{"city": "Ulm", "unit": "c"}'
-    for name, accepted in ("kimi", True), ("qwen3", False):
-        chat = Chat(family(name), TOOLS, "required", thinking=False)
-        assert chat.accepts(written(chat.tokenizer, ("get.weather", arguments))) == accepted
+@pytest.mark.parametrize("name", families.CONTROLS)
+def test_a_call_has_its_arguments_in_any_order(family, name):
+    chat = Chat(family(name), TOOLS, "required", thinking=False)
+    for arguments in '{"city": "Ulm", "unit": "c"}', '{"unit": "c", "city": "Ulm"}':
+        assert chat.accepts(written(chat.tokenizer, ("get.weather", arguments)))
 
 
-def test_a_string_may_escape_any_character(family):
-    chat = Chat(family("llama"), json_schema={"type": "string", "maxLength": 2})
-    assert chat.accepts(json.dumps("你😀")) and not chat.accepts(json.dumps("你😀!"))
-
-
-def chain(length):
-    links = {f"d{i}": {"properties": {"a": {"$ref": f"#/$defs/d{i + 1}"}}} for i in range(length)}
-    return {"$defs": links | {f"d{length}": {}}, "$ref": "#/$defs/d0"}
-
-
-UNENFORCEABLE = {
-    "uniqueItems": {"type": "array", "uniqueItems": True},
-    "not": {"not": {"type": "null"}},
-    "oneOf": {"oneOf": [{"type": "array"}, {"minItems": 0}]},
-    "format": {"format": "colour"},
-    "pattern": {"pattern": "(?=a)b"},
-    "patternProperties": {"patternProperties": {"a": {}, "b": {}}},
-    "minimum": {"minimum": "one"},
-    r"\$ref": {"$ref": "#/$defs/missing"},
-}
-
-
-@pytest.mark.parametrize("keyword", UNENFORCEABLE)
-def test_a_keyword_that_cannot_be_enforced_is_named_or_for_a_loose_tool_left_out(family, keyword):
+def test_only_a_strict_tool_is_refused_for_a_spot_that_cannot_be_enforced(family, caplog):
     tokenizer = family("llama")
-    properties = {"hard": UNENFORCEABLE[keyword], "easy": {"type": "integer"}}
-    schema = {"type": "object", "properties": properties}
-    with pytest.raises(UserError, match=f"json_schema cannot be enforced: .*{keyword}"):
-        Chat(tokenizer, json_schema=schema)
-    with pytest.raises(UserError, match=f"the strict tool 'f' cannot be enforced: .*{keyword}"):
-        Chat(tokenizer, check_tools([{"name": "f", "parameters": schema, "strict": True}]))
-    loose = Chat(tokenizer, check_tools([{"name": "f", "parameters": schema}]), "required")
+    properties = {"hard": {"uniqueItems": True}, "easy": {"type": "integer"}}
+    tool = {"name": "f", "parameters": {"properties": properties}}
+    with pytest.raises(UserError, match=r"strict tool 'f' .*: uniqueItems at #/properties/hard"):
+        Chat(tokenizer, check_tools([tool | {"strict": True}]))
+    loose = Chat(tokenizer, check_tools([tool]), "required")
     assert loose.accepts(written(tokenizer, ("f", '{"hard": [], "easy": 1}')))
     assert not loose.accepts(written(tokenizer, ("f", '{"hard": [], "easy": "1"}')))
+    assert "uniqueItems" in caplog.text and "hard" not in caplog.text
+
+
+def test_a_branch_never_gets_the_mask_of_its_sibling():
+    """Both end in the same string, after as many lexemes, which is all that llguidance compares."""
+    pieces = [bytes([byte]) for byte in range(256)] + [b'"x', b'"y']
+    compiler = GrammarCompiler(Pieces(pieces), len(pieces), [])
+    grammar = Grammar('start: "a" TEXT "x" | "b" TEXT "y"\nTEXT: /"[a-z]*"/')
+    masks = dict(Matcher(compiler, grammar).walk(b'-a"b"', [-1, 0, 1, 0, 3]))
+    assert [allowed(masks[node])[-1] for node in (2, 4)] == [256, 257]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        {"maxLength": 5},
+        {"minLength": 62, "maxLength": 130},
+        {"anyOf": [{"maxLength": 2}, {"const": "aaaa"}]},
+    ],
+)
+def test_the_fast_masks_of_limited_strings_equal_llguidances_own(text):
+    letters = [
+        b"a",
+        b" ",
+        b'"',
+        b",",
+        b"\\",
+        b"n",
+        b"\n",
+        b"\0",
+        b"\1",
+        b"\xc3",
+        b"\xa9",
+        "é".encode(),
+    ]
+    pieces = [bytes([byte]) for byte in range(256)] + [b"a" * 70, b'aaaa","aaa']
+    pieces += [b"".join(each) for size in (2, 3) for each in product(letters, repeat=size)]
+    compiler = GrammarCompiler(Pieces(pieces), len(pieces), [])
+    schema = {"type": "array", "items": {"type": "string", **text}, "minItems": 1000}
+    grammar = build_grammar(compiler, json_schema=schema)
+    assert grammar.counts_characters == ("anyOf" not in text)
+    fast, plain = (
+        Matcher(compiler, grammar),
+        Matcher(compiler, grammar._replace(counts_characters=False)),
+    )
+    rng = random.Random(0)
+    for _ in range(300):
+        choices = allowed(plain.next_mask())
+        tokens, parents = [0, *rng.choices(choices, k=5)], [-1, 0, 0, 1, 2, 2]
+        masks = dict(fast.walk(tokens, parents))
+        np.testing.assert_equal(masks, dict(plain.walk(tokens, parents)))
+        fast.extend(tokens[1:2]), plain.extend(tokens[1:2])
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"regex": "(a"}, "regex cannot be enforced: .*unclosed group"),
-        ({"regex": r"[^\s\S]"}, "cannot be enforced"),
+        ({"regex": r"[^\s\S]"}, "regex cannot be enforced: nothing matches it"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "minimum"),
-        ({"json_schema": chain(2000)}, r"its \$ref targets may nest"),  # it would crash the process
-        ({"json_schema": {"title": "a" * schemas.MAX_SCHEMA_CHARACTERS}}, "the limit is 500,000"),
+        ({"json_schema": {"title": "a" * MAX_CHARACTERS}}, "the limit is 500,000"),
         ({"choice": "required"}, "no tools to call"),
         ({"choice": "any", "tools": TOOLS}, "tool_choice must be auto, none, required or"),
         ({"choice": NAMED, "tools": TOOLS[:1]}, "names 'get', which is not among the tools"),
@@ -275,10 +318,6 @@ def test_a_keyword_that_cannot_be_enforced_is_named_or_for_a_loose_tool_left_out
 def test_bad_requests_are_refused(family, options, message):
     with pytest.raises(UserError, match=message):
         Chat(family("llama"), **options)
-
-
-def test_the_longest_chain_of_references_compiles(family):
-    assert Chat(family("llama"), json_schema=chain(schemas.MAX_SCHEMA_DEPTH // 2 - 1)).accepts("{}")
 
 
 def test_kimis_own_vocabulary_takes_its_own_spelling_of_a_call(kimi_files):

@@ -6,10 +6,9 @@ from itertools import groupby
 from typing import Any
 
 from kdtree_jax.errors import UserError, quote, require_bool
-from kdtree_jax.text.grammar import schemas
+from kdtree_jax.text.grammar.job import SchemaRule
 from kdtree_jax.text.grammar.tool_choice import CallRules
 from kdtree_jax.text.tokenizer import Tokenizer
-from kdtree_jax.text.tools.declarations import tool_variables
 from kdtree_jax.text.tools.formats import Marker, Part, Slot
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
@@ -34,16 +33,14 @@ class CallWriter:
             calls = f"{self._token(form.section[0])} {calls} {self._token(form.section[1])}"
         if form.optional_markers:  # the closing one is a stop token
             calls = f"{self._token(form.optional_markers[0])}{'' if marked else '?'} {calls}"
-        lines = [
-            f"calls: {calls}",
-            f"call: {' | '.join(f'call_{index}' for index in range(len(functions)))}",
+        each_call = [
+            self._call(index, function["name"]) for index, function in enumerate(functions)
         ]
-        tools = [{"type": "function", "function": function} for function in functions]
-        as_typescript = "tools_ts_str" in tool_variables(tools, form)
-        for index, function in enumerate(functions):
-            lines += self._call(index, function["name"])
-            lines.append(f"arguments_{index}: {self._arguments(function, as_typescript)}")
-        return lines
+        return [
+            f"calls: {calls}",
+            f"call: {' | '.join(option for option, _ in each_call)}",
+            *(terminal for _, terminals in each_call for terminal in terminals),
+        ]
 
     def text_that_is_no_call(self) -> str:
         """For a family whose calls need no marker: any text that its parser leaves as text."""
@@ -52,8 +49,11 @@ class CallWriter:
         by_type = f'"\\"type\\"" {_SPACE} ":" {_SPACE} "\\"function\\""'
         return f'{_ANY_TEXT} & ~({_SPACE} "{{" {_SPACE} ({by_name} | {by_type}) {_ANY_TEXT})'
 
-    def _call(self, index: int, name: str) -> list[str]:
-        """Each run of text is one terminal, since the lexer never backs out of a longer one."""
+    def _call(self, index: int, name: str) -> tuple[str, list[str]]:
+        """An option of the rule `call`, and the terminals that it needs.
+
+        Each run of text is one terminal, since the lexer never backs out of a longer one.
+        """
         symbols: list[str] = []
         terminals = []
         for is_text, parts in groupby(self._form.call, _is_text):
@@ -65,7 +65,7 @@ class CallWriter:
                 symbols.append(
                     self._token(part) if isinstance(part, Marker) else f"arguments_{index}"
                 )
-        return [f"call_{index}: {' '.join(symbols)}", *terminals]
+        return " ".join(symbols), terminals
 
     def _text(self, part: Part, name: str) -> str:
         if part is Slot.INDEX:
@@ -76,20 +76,25 @@ class CallWriter:
             ' " "?' if part.endswith(" ") else ""
         )
 
-    def _arguments(self, function: Mapping[str, Any], as_typescript: bool) -> str:
-        label = f"the strict tool {quote(function['name'])}"
-        strict = require_bool("a tool's strict", function.get("strict", False))
-        schema = function.get("parameters", _NO_ARGUMENTS)
-        kind = schema.get("type", "object")
-        if strict and "object" not in (kind if isinstance(kind, list) else [kind]):
-            raise UserError(f"{label} needs the type object for its parameters, got {quote(kind)}")
-        schema = {**schema, "type": "object"}
-        if self._form.typescript:
-            schema = schemas.in_shown_order(schema, required_first=as_typescript)
-        return schemas.strict_rule(schema, label) if strict else schemas.lenient_rule(schema)
-
     def _token(self, marker: Marker) -> str:
         return f"<[{self._special_ids[marker.name]}]>"
+
+
+def argument_rules(rules: CallRules) -> list[SchemaRule]:
+    """Those that `CallWriter.calls` refers to."""
+    return [_arguments(index, function) for index, function in enumerate(rules.functions)]
+
+
+def _arguments(index: int, function: Mapping[str, Any]) -> SchemaRule:
+    strict = require_bool("a tool's strict", function.get("strict", False))
+    label = f"the {'strict ' if strict else ''}tool {quote(function['name'])}"
+    schema = function.get("parameters", _NO_ARGUMENTS)
+    kind = schema.get("type") or "object"
+    if "object" not in [str(name).lower() for name in (kind if isinstance(kind, list) else [kind])]:
+        if strict:
+            raise UserError(f"{label} needs the type object for its parameters, got {quote(kind)}")
+        schema = {**schema, "type": "object"}
+    return SchemaRule(f"arguments_{index}", schema, label, strict, kind="object")
 
 
 def _is_text(part: Part) -> bool:

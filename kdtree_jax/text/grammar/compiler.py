@@ -1,23 +1,21 @@
-"""The bridge to llguidance, which is imported only once a grammar is used."""
+"""Compiles grammars for one model's vocabulary."""
 
-import re
 import threading
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from kdtree_jax.text.grammar import library
+from kdtree_jax.text.grammar.counted_strings import CountedStrings, StringTables
+from kdtree_jax.text.grammar.parser import Parser
+from kdtree_jax.text.grammar.vocabulary import make_vocabulary
 from kdtree_jax.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-
-# Otherwise fixed text must be spelled in the tokenizer's own way, and other drafts of it are lost.
-_ANY_SPELLING = '%llguidance {"no_forcing": true}\n'
-_MOST_ALTERNATIVES = 20_000  # at one place in a grammar. Each declared tool is one
+    from llguidance import LLTokenizer
 
 
 class GrammarCompiler:
-    """Compiles grammars for one model. Any thread may use it.
+    """Any thread may use it. It has no limits of its own, so grammars come from `build_grammar`.
 
     Args:
         vocab_size: the model's, which may differ from the tokenizer's.
@@ -32,73 +30,24 @@ class GrammarCompiler:
         self.stop_token_ids = tuple(each for each in stop_token_ids if each < vocab_size)
         # Stop tokens differ between requests, so llguidance gets an end token that no model has.
         self.end_id = vocab_size
-        self._vocabulary: LLTokenizer | None = None
+        self._index: tuple[LLTokenizer, StringTables] | None = None
         self._indexing = threading.Lock()
 
-    def index_vocabulary(self) -> "LLTokenizer":
+    def index_vocabulary(self) -> tuple["LLTokenizer", StringTables]:
         """The first call takes about a second for a large vocabulary."""
         with self._indexing:
-            if self._vocabulary is None:
-                self._vocabulary = self._index()
-            return self._vocabulary
+            if self._index is None:
+                tokens = [self.tokenizer.text_bytes(i) or None for i in range(self.vocab_size)]
+                tokens.append(None)
+                vocabulary = make_vocabulary(tokens, self.end_id, self.tokenizer.encode)
+                self._index = vocabulary, StringTables(tokens)
+            return self._index
 
-    def compile(self, lark: str) -> "LLMatcher":
-        """A failure shows as the matcher's error state.
+    def parser(self, lark: str) -> Parser:
+        """A failure shows at its first use."""
+        matcher = library.matcher(self.index_vocabulary()[0], lark)
+        matcher.compute_bitmask()  # the first mask is the slowest, so the engine is spared it
+        return Parser(matcher)
 
-        Matchers are never copied: copies share a lexer, so one's failure would be the others' too.
-        """
-        from llguidance import LLMatcher
-
-        vocabulary = self.index_vocabulary()
-        matcher = LLMatcher(vocabulary, _ANY_SPELLING + lark, log_level=0, limits=_limits())
-        matcher.compute_bitmask()  # the first mask is the slowest, and may fail
-        return matcher
-
-    def _index(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer, TokenizerWrapper
-
-        tokenizer = self.tokenizer
-        ids = range(self.end_id + 1)
-        tokens = [tokenizer.text_bytes(i) if i < self.end_id else b"" for i in ids]
-        # A grammar's text never matches a special token, so control strings in it stay text.
-        special = [i for i in ids if not tokens[i]]
-        for token_id in special:
-            tokens[token_id] = b"<special %d>" % token_id
-        return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, tokens, special)))
-
-
-class _Vocabulary:
-    """What llguidance asks of a tokenizer. The last token is the end."""
-
-    def __init__(self, tokenizer: Tokenizer, tokens: list[bytes], special: list[int]) -> None:
-        self.tokens = tokens
-        self.special_token_ids = special
-        self.eos_token_id = len(tokens) - 1
-        self.bos_token_id = None
-        self._tokenizer = tokenizer
-
-    def __call__(self, text: bytes) -> list[int]:
-        return self._tokenizer.encode(text.decode())
-
-
-@lru_cache(maxsize=256)  # an agent sends the same tools with every turn
-def find_problem(lark: str) -> str | None:
-    """Why a grammar without special tokens does not compile. It needs no vocabulary."""
-    from llguidance import LLMatcher
-
-    failed, messages = LLMatcher.validate_grammar_with_warnings(lark, limits=_limits())
-    return brief(messages[0]) if failed else None
-
-
-def brief(message: str) -> str:
-    """llguidance's message, without its places in a grammar that the user never saw."""
-    lines = (line for line in message.splitlines() if not re.match(r"\s*(\d* \||\^+$)", line))
-    text = re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: ", "", " ".join(lines))
-    return " ".join(text.split())
-
-
-def _limits() -> "LLParserLimits":
-    """The defaults bound the work for one mask to some tens of milliseconds."""
-    from llguidance import LLParserLimits
-
-    return LLParserLimits(max_items_in_row=_MOST_ALTERNATIVES, verbose_errors=False)
+    def counted_strings(self, lark: str) -> CountedStrings:
+        return CountedStrings(self.index_vocabulary()[1], lark)

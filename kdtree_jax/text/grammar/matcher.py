@@ -4,17 +4,11 @@ from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import UInt8
 
-from kdtree_jax.text.grammar.compiler import GrammarCompiler, brief
-from kdtree_jax.text.grammar.grammar import Grammar, GrammarError
+from kdtree_jax.text.grammar.compiler import GrammarCompiler
+from kdtree_jax.text.grammar.grammar import Grammar, Mask, mask_bytes
 
-Mask = UInt8[np.ndarray, "bytes"]  # token i is allowed if bit i % 8 of byte i // 8 is set
-
-
-def mask_bytes(vocab_size: int) -> int:
-    """Whole 32-bit words, with room for the compiler's end token."""
-    return (vocab_size // 32 + 1) * 4
+__all__ = ["Mask", "Matcher", "allows", "mask_bytes"]
 
 
 class _Place(NamedTuple):
@@ -23,7 +17,8 @@ class _Place(NamedTuple):
     length: int  # of the output
     consumed: int  # the tokens that llguidance has seen
     free: bool  # in a free span
-    ended: bool  # past a stop token, as with ignore_eos, where anything goes
+    ended: bool = False  # past a stop token, as with ignore_eos, where anything goes
+    sealed: bool = False  # in a sealed thought
 
 
 class Matcher:
@@ -41,7 +36,11 @@ class Matcher:
         min_tokens: int = 0,
     ) -> None:
         """`stop_token_ids` are the request's own, besides the model's."""
-        self._parser = compiler.compile(grammar.lark)
+        self._parser = compiler.parser(grammar.lark)
+        self._strings = (
+            compiler.counted_strings(grammar.lark) if grammar.counts_characters else None
+        )
+        self._grammar = grammar
         self._end_id = compiler.end_id
         self._size = mask_bytes(compiler.vocab_size)
         self._min_tokens = min_tokens
@@ -51,7 +50,8 @@ class Matcher:
         self._stop_mask = self._mask_of(self._stops)
         self._free_mask = ~self._mask_of({*self._steering, self._end_id})
         self._other_mask = ~self._mask_of({*self._stops, self._end_id})
-        self._place = _Place(0, 0, grammar.starts_free, ended=False)
+        sealed = grammar.seal_closer is not None and grammar.seal_opener is None
+        self._place = _Place(0, 0, grammar.starts_free, sealed=sealed)
 
     @property
     def length(self) -> int:
@@ -86,32 +86,45 @@ class Matcher:
                 # Consuming a forbidden token would ruin the parser for good.
                 if not allows(mask, token_ids[node]):
                     continue
-                self._parser.rollback(place.consumed - parent.consumed)
+                self._roll_back(place.consumed - parent.consumed)
                 place = self._after(parent, token_ids[node])
                 if place[1:] != parent[1:] or place.length == self._min_tokens:
                     mask = self._mask(place)
                 yield node, mask
                 waiting += [(child, place, mask) for child in reversed(children[node])]
         finally:
-            self._parser.rollback(place.consumed - root.consumed)
+            self._roll_back(place.consumed - root.consumed)
 
     def _after(self, place: _Place, token_id: int) -> _Place:
         length = place.length + 1
         if place.ended or token_id in self._stops:
             return _Place(length, place.consumed, place.free, ended=True)
+        if place.sealed or (place.length == 0 and token_id == self._grammar.seal_opener):
+            sealed = token_id != self._grammar.seal_closer
+            return _Place(length, place.consumed, place.free, sealed=sealed)
         if place.free and token_id not in self._steering:
-            return _Place(length, place.consumed, free=True, ended=False)
-        self._parser.consume_token(token_id)
-        self._check()
-        return _Place(length, place.consumed + 1, token_id in self._free_after, ended=False)
+            return _Place(length, place.consumed, free=True)
+        self._parser.consume([token_id])
+        if self._strings:
+            self._strings.consume(token_id)
+        return _Place(length, place.consumed + 1, token_id in self._free_after)
+
+    def _roll_back(self, count: int) -> None:
+        if count:
+            self._parser.roll_back(count)
+            if self._strings:
+                self._strings.roll_back(count)
 
     def _mask(self, place: _Place) -> Mask:
         """The parser must be at `place`."""
         if place.ended:
             mask = self._other_mask
             return mask if place.length < self._min_tokens else mask | self._stop_mask
-        allowed = np.frombuffer(self._parser.compute_bitmask(), np.uint8)
-        self._check()
+        if place.sealed:
+            return self._other_mask
+        allowed = self._strings.mask() if self._strings else None
+        if allowed is None:
+            allowed = np.frombuffer(self._parser.mask(), np.uint8)
         mask = allowed & self._other_mask
         if place.free:
             mask |= self._free_mask
@@ -126,10 +139,6 @@ class Matcher:
         bits = np.zeros(8 * self._size, bool)
         bits[list(token_ids)] = True
         return np.packbits(bits, bitorder="little")
-
-    def _check(self) -> None:
-        if self._parser.is_error():
-            raise GrammarError(f"the grammar failed: {brief(self._parser.get_error())[:300]}")
 
 
 def allows(mask: Mask, token_id: int) -> bool:

@@ -12,6 +12,7 @@ from kdtree_jax.text.tools.typescript import declare
 
 Tool = Mapping[str, Any]
 MAX_TOOLS = 4096
+_OTHER_SCHEMA_NAMES = "input_schema", "inputSchema", "parametersJsonSchema", "args_schema", "schema"
 
 
 def check_tools(tools: Sequence[Tool] | None) -> tuple[Tool, ...]:
@@ -54,8 +55,17 @@ def _check_tool(tool: Any, label: str) -> Tool:
         raise UserError(
             f"{label} needs a name of 1 to 256 letters, digits or _ - . : /, got {quote(name)}"
         )
-    if "input_schema" in function:  # a template would show the tool without its arguments
-        raise UserError(f"{label} has an input_schema; name it parameters")
+    # Or the tool would be shown, and called, without its arguments.
+    if misnamed := next((key for key in _OTHER_SCHEMA_NAMES if key in function), None):
+        raise UserError(f"{label} has its schema as {misnamed}; name it parameters")
+    if "parameters" not in function and any(
+        key in tool for key in ("parameters", *_OTHER_SCHEMA_NAMES)
+    ):
+        raise UserError(f"{label} has its schema beside its function; put it inside, as parameters")
+    if "strict" in tool:  # some clients put it there
+        function.setdefault("strict", tool["strict"])
+    if function.get("parameters") == []:  # PHP's empty object
+        function["parameters"] = {}
     for key, kind, wanted in ("description", str, "a string"), ("parameters", dict, "a schema"):
         if key in function and not isinstance(function[key], kind):
             raise UserError(f"{label} needs {wanted} as its {key}, got {quote(function[key])}")

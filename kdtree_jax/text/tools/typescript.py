@@ -34,6 +34,8 @@ _LIMITS = {
     "integer": ("maximum", "minimum"),
     "array": ("maxItems", "minItems"),
 }
+_COMBINING = "allOf", "anyOf", "oneOf", "then", "else"
+_FIELD_SOURCES = "$ref", "patternProperties", "const", "enum"
 
 
 class _InexpressibleError(Exception):
@@ -50,12 +52,6 @@ def declare(tools: Sequence[Mapping[str, Any]]) -> str | None:
     return f"# Tools\n\n## functions\nnamespace functions {{\n{body}\n}}\n" if body else None
 
 
-def fields_in_order(schema: Schema) -> list[str]:
-    """An object's fields as Kimi is shown them: the required ones first, each group by name."""
-    required = schema.get("required", ())
-    return sorted(schema.get("properties", {}), key=lambda name: (name not in required, name))
-
-
 class _Function:
     def __init__(self, function: Mapping[str, Any]) -> None:
         self._function = function
@@ -64,6 +60,8 @@ class _Function:
         self._refers_to_root = False
 
     def declaration(self) -> str:
+        if _hides_fields(self._root):  # Moonshot would show no such argument, or none at all
+            raise _InexpressibleError
         arguments = self._object(self._root, "")
         interfaces = [
             f"{_comment(_description(schema), '')}interface {name} {self._type(schema, '')}\n"
@@ -90,6 +88,8 @@ class _Function:
             case None:
                 return "any"
         if (kind := schema["type"]) == "object":
+            if _hides_fields(schema):
+                raise _InexpressibleError
             return self._object(schema, indent)
         if kind == "array":
             return self._array(schema.get("items", {}), indent)
@@ -113,15 +113,38 @@ class _Function:
     def _object(self, schema: Schema, indent: str, order: Sequence[str] | None = None) -> str:
         inner = indent + _INDENT
         lines = []
-        for name in fields_in_order(schema) if order is None else order:
+        required = schema.get("required", ())
+        required = set(required) if isinstance(required, list) else required
+        if order is None:
+            order = sorted(schema.get("properties", {}), key=lambda x: (x not in required, x))
+        for name in order:
             field = schema["properties"][name]
-            mark = "" if name in schema.get("required", ()) else "?"
+            mark = "" if name in required else "?"
             comments = _comments(field, inner) + _comment(_default(field), inner)
             lines.append(f"{comments}{inner}{name}{mark}: {self._type(field, inner)}")
         if (others := schema.get("additionalProperties")) is not None:
             kind = "never" if others is False else self._type(others, inner)
             lines.append(f"{inner}[k: string]: {kind}")
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}" if lines else "{}"
+
+
+def _hides_fields(schema: Schema) -> bool:
+    """Whether an object has fields that its own `properties` do not list."""
+    shown = schema.get("properties") or {}
+
+    def has_others(part: Any) -> bool:
+        if isinstance(part, list):
+            return any(map(has_others, part))
+        if not isinstance(part, dict):
+            return False
+        return (
+            any(part.get(keyword) for keyword in _FIELD_SOURCES)
+            or any(name not in shown for name in part.get("properties") or ())
+            or any(has_others(part.get(keyword)) for keyword in _COMBINING)
+            or has_others(list((part.get("dependentSchemas") or {}).values()))
+        )
+
+    return has_others(schema)
 
 
 def _deciding_keyword(schema: Schema) -> str | None:
