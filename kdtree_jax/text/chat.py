@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from kdtree_jax.errors import UserError, quote, require_bool
+from kdtree_jax.text.continuation import THINK
 from kdtree_jax.text.messages import Message, plain_data, without_nulls
+from kdtree_jax.text.roles import castings
 from kdtree_jax.text.template import ChatTemplate
 from kdtree_jax.text.tools import history
 from kdtree_jax.text.tools.declarations import Tool, tool_variables
@@ -69,6 +70,13 @@ class ChatRenderer:
                 return form
         return None
 
+    @cached_property
+    def always_thinks(self) -> bool:
+        """Whether the template opens a thought even with thinking off."""
+        switches: Any = {"thinking": False, "add_generation_prompt": True, "tools": None}
+        prompt = self._sample([_PROBE_TURN], None, **switches)
+        return prompt.rstrip().endswith(THINK)
+
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool], switches: Mapping[str, Any]
     ) -> str:
@@ -80,6 +88,8 @@ class ChatRenderer:
             **switches,
             **tool_variables(tools, self.call_format),
         }
+        if not tools and self._needs_tool_list:
+            variables["tools"] = []
         variables["messages"] = self._fit(messages, variables)
         real = self._template.render(variables)
         hidden = {name: self.disguise.hide(value) for name, value in variables.items()}
@@ -99,21 +109,19 @@ class ChatRenderer:
     def _fit(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[Message]:
         """Rewrites what the template would misprint, and refuses what it would leave out."""
         fitted = history.fit(messages, self.call_format, keep_strings=self._takes_json_strings)
-        if any(message["role"] == "developer" for message in fitted):
-            with suppress(UserError):  # some templates raise on a role that they do not know
-                if self._first_dropped(fitted, variables) is None:
-                    return fitted
-            fitted = [{**m, "role": "system"} if m["role"] == "developer" else m for m in fitted]
-        if dropped := self._first_dropped(fitted, variables):
-            raise UserError(f"this model's chat template would leave out {dropped}")
-        return fitted
+        # Kimi's template prints any role that it is given, but the model has met only its own.
+        for cast in castings(fitted, knows_developer="developer" in self._template.constants):
+            try:
+                self._require_all_shown(cast, variables)
+                return cast
+            except UserError as error:  # also a template's own, on a role or an order of turns
+                problem = str(error)
+        raise UserError(problem)
 
-    def _first_dropped(
-        self, messages: Sequence[Message], variables: Mapping[str, Any]
-    ) -> str | None:
+    def _require_all_shown(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> None:
         """Renders the conversation with a tag for each text and call, and looks for the tags."""
         if "messages" not in self._template.names:
-            return None  # a fixed prompt
+            return  # a fixed prompt
         tagged: list[tuple[str, str]] = []
 
         def tag(kind: str, text: str) -> str:
@@ -135,8 +143,15 @@ class ChatRenderer:
                 message["tool_calls"] = list(map(tag_call, message["tool_calls"]))
         rendered = self._template.render({**variables, "messages": outline})
         shown = set(map(int, _ANY_TAG.findall(rendered)))
-        dropped = (each for index, each in enumerate(tagged) if index not in shown)
-        return next((f"the {kind} {quote(text)}" for kind, text in dropped), None)
+        for index, (kind, text) in enumerate(tagged):
+            if index not in shown:
+                problem = f"would leave out the {kind} {quote(text)}"
+                raise UserError(f"this model's chat template {problem}")
+
+    @cached_property
+    def _needs_tool_list(self) -> bool:
+        """Whether it fails without a list of tools, as a template that is only for them may."""
+        return self._takes_tools and not self._sample([_PROBE_TURN], None, tools=None)
 
     @cached_property
     def _takes_tools(self) -> bool:
@@ -156,13 +171,21 @@ class ChatRenderer:
         turn = {"role": "assistant", "content": "", "tool_calls": [call]}
         return self._sample([_PROBE_TURN, turn], form)
 
-    def _sample(self, messages: Sequence[Message], form: CallFormat | None) -> str:
+    def _sample(
+        self,
+        messages: Sequence[Message],
+        form: CallFormat | None,
+        *,
+        thinking: bool = True,
+        **changes: Any,
+    ) -> str:
         """Empty if the template refuses it."""
         variables = {
             "strftime_now": datetime.now().strftime,
             "messages": messages,
-            **template_switches(True, None),
+            **template_switches(thinking, None),
             **tool_variables([_PROBE_TOOL], form),
+            **changes,
         }
         try:
             return self._template.render(variables)

@@ -14,7 +14,8 @@ VOCABULARY_FILE = "tiktoken.model"
 JSON_FILE = "tokenizer.json"
 CONFIG_FILE = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
-TOKENIZER_FILES = VOCABULARY_FILE, JSON_FILE, CONFIG_FILE, TEMPLATE_FILE
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+TOKENIZER_FILES = VOCABULARY_FILE, JSON_FILE, CONFIG_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 NO_TOKENIZER = f"has no tokenizer ({VOCABULARY_FILE} or {JSON_FILE})"
 _NAMED_TOKENS = "bos_token", "eos_token", "pad_token", "unk_token"
 _RESERVED_IDS = 256  # for control tokens, right after a tiktoken vocabulary
@@ -39,15 +40,18 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
         return None
     named = _named_tokens(config)
     eos = controls.get(named.get("eos_token", ""))
-    source = _read_template(folder / TEMPLATE_FILE, config)
-    template = None if source is None else ChatTemplate(*source, named, Disguise(controls))
-    return Tokenizer(vocabulary, controls, None if eos is None else eos.token_id, template)
+    template, tool_template = (
+        None if source is None else ChatTemplate(*source, named, Disguise(controls))
+        for source in (_default_template(folder, config), _tool_template(folder, config))
+    )
+    eos_token_id = None if eos is None else eos.token_id
+    return Tokenizer(vocabulary, controls, eos_token_id, template, tool_template)
 
 
 def describe_tokenizer(folder: Path) -> dict[str, str | None]:
     """Its named tokens and its chat template, under the keys of the config."""
     config = Fields.read(folder / CONFIG_FILE, optional=True)
-    template = _read_template(folder / TEMPLATE_FILE, config)
+    template = _default_template(folder, config)
     named = dict.fromkeys(_NAMED_TOKENS) | _named_tokens(config)
     return {**named, "chat_template": None if template is None else template[0]}
 
@@ -77,21 +81,41 @@ def _more_controls(
     return controls
 
 
-def _read_template(path: Path, config: Fields) -> tuple[str, str] | None:
+def _default_template(folder: Path, config: Fields) -> tuple[str, str] | None:
     """Its source, and the file that holds it."""
-    if path.exists():
-        try:
-            return read_file(path).decode("utf-8-sig"), str(path)
-        except UnicodeDecodeError:
-            raise UserError(f"{path} is not UTF-8") from None
+    if (path := folder / TEMPLATE_FILE).exists():
+        return _template_file(path)
     if "chat_template" not in config:
         return None
     if not isinstance(config.values["chat_template"], list):
         return config.string("chat_template"), config.file
+    if (listed := _listed_template(config, "default")) is None:
+        raise config.error("chat_template", "lists no template named default")
+    return listed
+
+
+def _tool_template(folder: Path, config: Fields) -> tuple[str, str] | None:
+    """The one named tool_use. As in transformers, template files replace the config's list."""
+    if (path := folder / TOOL_TEMPLATE_FILE).exists():
+        return _template_file(path)
+    is_listed = isinstance(config.values.get("chat_template"), list)
+    if is_listed and not (folder / TEMPLATE_FILE).exists():
+        return _listed_template(config, "tool_use")
+    return None
+
+
+def _template_file(path: Path) -> tuple[str, str]:
+    try:
+        return read_file(path).decode("utf-8-sig"), str(path)
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8") from None
+
+
+def _listed_template(config: Fields, name: str) -> tuple[str, str] | None:
     for entry in config.sections("chat_template"):
-        if entry.string("name") == "default":
+        if entry.string("name") == name:
             return entry.string("template"), config.file
-    raise config.error("chat_template", "lists no template named default")
+    return None
 
 
 def _token_name(config: Fields, key: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kdtree_jax.errors import MAX_NESTING, UserError, python_scalar, quote
+from kdtree_jax.text.parts import as_json, read_answer, result_text, user_text
 
 Message = Mapping[str, Any]
 MAX_MESSAGES = 50_000  # more than Kimi's context can hold
@@ -16,13 +17,20 @@ def text_messages(messages: Sequence[Message]) -> list[Message]:
         raise UserError("messages must be a non-empty list of {'role': ..., 'content': ...}")
     if len(messages) > MAX_MESSAGES:
         raise UserError(f"there are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}")
-    return [_text_message(f"message {index}", each) for index, each in enumerate(messages)]
+    checked = [_text_message(f"message {index}", each) for index, each in enumerate(messages)]
+    if (calls := sum(len(message.get("tool_calls", ())) for message in checked)) > MAX_MESSAGES:
+        raise UserError(f"there are {calls:,} past calls, and the limit is {MAX_MESSAGES:,}")
+    return checked
+
+
+def is_result(message: Message) -> bool:
+    return message["role"] in ("tool", "ipython")  # the second is Llama's name
 
 
 def plain_data(value: Any, label: str, levels: int = MAX_NESTING) -> Any:
     """A copy made of JSON's types alone, so that every string in it can be found."""
     if isinstance(value, str):
-        return require_unicode(value, label)
+        return mend_unicode(value)
     if (value := python_scalar(value)) is None or isinstance(value, int | float):
         return value
     if not levels:
@@ -33,12 +41,18 @@ def plain_data(value: Any, label: str, levels: int = MAX_NESTING) -> Any:
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {
-            require_unicode(str(key), label): plain_data(item, label, levels - 1)
-            for key, item in value.items()
+            mend_unicode(str(k)): plain_data(item, label, levels - 1) for k, item in value.items()
         }
     if isinstance(value, list | tuple):
         return [plain_data(item, label, levels - 1) for item in value]
-    return _Foreign(require_unicode(str(value), label))
+    return _Foreign(mend_unicode(str(value)))
+
+
+def mend_unicode(text: str) -> str:
+    """Half an emoji, which JavaScript leaves when it cuts a string, becomes U+FFFD."""
+    if text.isascii():
+        return text if type(text) is str else str.__str__(text)
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def require_unicode(text: str, label: str) -> str:
@@ -63,15 +77,20 @@ def _text_message(label: str, given: Any) -> Message:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise UserError(f"{label} must be a dict with a role")
     message = without_nulls(given)
-    calls = _calls(message, label)
-    if not ("content" in given or calls or message["role"] == "assistant"):
-        raise UserError(f"{label} needs a string or a list of text parts as its content")
-    content = message.get("content", "")
-    message["content"] = _text(content, label) or _text(message.get("refusal", ""), label)
-    if calls:
-        message["tool_calls"] = calls
     if message["role"] == "function":  # OpenAI's older name
         message["role"] = "tool"
+    content = message.get("content", "")
+    if message["role"] == "assistant":
+        _read_answer(message, content, label)
+    elif is_result(message) and not isinstance(content, _Foreign):
+        failed = message.pop("is_error", False) is True
+        message["content"] = "Error: " * failed + result_text(content)
+    elif "content" in given and (type(content) is str or isinstance(content, list)):
+        message["content"] = user_text(content, f"{label}'s content")
+    else:
+        raise UserError(f"{label} needs a string or a list of text parts as its content")
+    if calls := _calls(message, label):
+        message["tool_calls"] = calls
     # Clients and templates each know one of the two names.
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         if not isinstance(reasoning, str):
@@ -80,18 +99,16 @@ def _text_message(label: str, given: Any) -> Message:
     return message
 
 
-def _text(content: Any, label: str) -> str:
-    if isinstance(content, str) and not isinstance(content, _Foreign):
-        return content
-    if not isinstance(content, list):
+def _read_answer(message: dict[str, Any], content: Any, label: str) -> None:
+    """Moves the thoughts and calls among its parts to their fields, unless they are there too."""
+    if not (type(content) is str or isinstance(content, list)):
         raise UserError(f"{label} needs a string or a list of text parts as its content")
-    texts: list[Any] = [
-        part.get("text", part.get("refusal")) if isinstance(part, dict) else part
-        for part in content
-    ]
-    if not all(isinstance(text, str) and not isinstance(text, _Foreign) for text in texts):
-        raise UserError(f"{label} has a part that is not text; images are not supported")
-    return "".join(texts)
+    answer = read_answer(content if isinstance(content, list) else [content])
+    message["content"] = answer.text or result_text(message.get("refusal"))
+    if answer.reasoning and not (message.get("reasoning") or message.get("reasoning_content")):
+        message["reasoning"] = answer.reasoning
+    if answer.calls and not message.get("tool_calls"):
+        message["tool_calls"] = answer.calls
 
 
 def _calls(message: dict[str, Any], label: str) -> list[dict[str, Any]]:
@@ -106,10 +123,14 @@ def _calls(message: dict[str, Any], label: str) -> list[dict[str, Any]]:
 
 
 def _call(call: Any, label: str) -> dict[str, Any]:
-    function = call.get("function") or call if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
-        raise UserError(f"{label} has a tool call without a function's name: {quote(call)}")
-    if not isinstance(arguments := function.get("arguments") or "{}", str | dict):
-        raise UserError(f"{label} needs a JSON object as the arguments of {quote(name)}")
+    match call:
+        case {"custom": {"name": str(name), "input": text}}:  # of a tool that takes free text
+            arguments: Any = {"input": text}
+        case {"function": {"name": str(name)} as function} | ({"name": str(name)} as function):
+            arguments = function.get("arguments") or "{}"
+        case _:
+            raise UserError(f"{label} has a tool call without a function's name: {quote(call)}")
+    if not isinstance(arguments, str | dict):
+        arguments = as_json(arguments)
     function = {"name": name, "arguments": arguments}
     return without_nulls({"id": call.get("id"), "type": "function", "function": function})

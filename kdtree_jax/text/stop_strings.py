@@ -11,6 +11,7 @@ class StopFilter:
         self.found: str | None = None  # the stop string that ended the text
         self.armed = True  # if not, a stop string that ends now is ordinary text
         self._stops = sorted(stops)
+        self._longest = max(map(len, stops), default=0)
         self._held = ""  # the longest end of the text that a stop string starts with
 
     @property
@@ -29,7 +30,8 @@ class StopFilter:
         if self.armed and (matches := [match for match in found if match[0] >= 0]):
             start, self.found = min(matches)
             return window[:start]
-        final = next(i for i in range(len(window) + 1) if self._starts_a_stop(window[i:]))
+        starts = range(max(len(window) - self._longest, 0), len(window) + 1)
+        final = next(i for i in starts if self._starts_a_stop(window[i:]))
         self._held = window[final:]
         return window[:final]
 

@@ -29,6 +29,7 @@ class ChatTemplate:
         try:
             tree = environment.parse(source)
             self.names = {node.name for node in tree.find_all(nodes.Name)}  # that it mentions
+            self.constants = {node.value for node in tree.find_all(nodes.Const)}
             self._template = environment.from_string(_compare_real_text(tree, environment))
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"{origin}, line {error.lineno}: {error.message}") from None

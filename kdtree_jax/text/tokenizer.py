@@ -1,19 +1,25 @@
 """A vocabulary with its control tokens and chat template."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from kdtree_jax.errors import UserError, require_bool, require_int
+from kdtree_jax.errors import PromptTooLongError, UserError, require_bool, require_int
 from kdtree_jax.text.chat import ChatRenderer, template_switches
+from kdtree_jax.text.continuation import END_THINK, THINK, is_continued, render_open_turn
 from kdtree_jax.text.disguise import Disguise
 from kdtree_jax.text.messages import Message, require_unicode, text_messages
 from kdtree_jax.text.template import ChatTemplate
 from kdtree_jax.text.tools.declarations import Tool, check_tools
 from kdtree_jax.text.tools.formats import FORMATS, CallFormat, formats_for
 
-THINK = "<think>"
-END_THINK = "</think>"
+__all__ = ["END_THINK", "THINK", "Control", "TextVocabulary", "Tokenizer"]
+
+# A text with more characters than this for each token of the context rarely fits, so it is
+# measured in samples before it is encoded whole.
+_CHARACTERS_A_TOKEN = 6
+_SAMPLE_CHARACTERS = 50_000
 
 
 class TextVocabulary(Protocol):
@@ -52,7 +58,9 @@ class Tokenizer:
         controls: Mapping[str, Control],
         eos_token_id: int | None = None,
         chat_template: ChatTemplate | None = None,
+        tool_template: ChatTemplate | None = None,
     ) -> None:
+        """`tool_template`, if there is one, renders the conversations that have tools or calls."""
         self.special_ids = {name: control.token_id for name, control in controls.items()}
         self.eos_token_id = eos_token_id
         self.vocab_size = max([len(vocabulary.tokens) - 1, *self.special_ids.values()]) + 1
@@ -62,9 +70,11 @@ class Tokenizer:
         self._special_names = {token_id: name for name, token_id in self.special_ids.items()}
         longest_first = sorted(controls, key=len, reverse=True)
         self._any_control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._chat = None
-        if chat_template is not None:
-            self._chat = ChatRenderer(chat_template, self._any_control, formats_for(controls))
+        self._chat, tool_chat = (
+            None if each is None else ChatRenderer(each, self._any_control, formats_for(controls))
+            for each in (chat_template, tool_template)
+        )
+        self._tool_chat = tool_chat or self._chat
 
     @property
     def has_chat_template(self) -> bool:
@@ -73,7 +83,12 @@ class Tokenizer:
     @property
     def call_format(self) -> CallFormat | None:
         """How this model writes tool calls, if we can read them."""
-        return None if self._chat is None else self._chat.call_format
+        return None if self._tool_chat is None else self._tool_chat.call_format
+
+    @property
+    def always_thinks(self) -> bool:
+        """Whether the chat template cannot turn thinking off."""
+        return self._chat is not None and self._chat.always_thinks
 
     def require_call_format(self) -> CallFormat:
         if self.call_format is None:
@@ -90,13 +105,22 @@ class Tokenizer:
         """The first control string in a text."""
         return self._any_control.search(text)
 
-    def encode(self, text: str, *, allow_special: bool = False) -> list[int]:
-        """The ids start with a BOS if the tokenizer's own file asks for one. Kimi's does not."""
+    def encode(
+        self, text: str, *, allow_special: bool = False, context: float = math.inf
+    ) -> list[int]:
+        """The ids start with a BOS if the tokenizer's own file asks for one. Kimi's does not.
+
+        A text that is far too long for `context` tokens is refused before all of it is encoded.
+        """
         if not isinstance(text, str):
             raise UserError(f"only a string can be encoded, got {type(text).__name__}")
         require_unicode(text, "the text")
         allow_special = require_bool("allow_special", allow_special)
-        ids = self._encode_controls(text) if allow_special else self._vocabulary.encode(text)
+        if allow_special:
+            ids = self._encode_controls(text, context)
+        else:
+            self._refuse_far_too_long(text, 0, context)
+            ids = self._vocabulary.encode(text)
         leading = list(self._vocabulary.leading_ids)
         return ids if ids[: len(leading)] == leading else leading + ids
 
@@ -119,9 +143,9 @@ class Tokenizer:
         return b"" if token_id >= len(tokens) or self.is_control(token_id) else tokens[token_id]
 
     def ends_in_open_thought(self, token_ids: Sequence[int]) -> bool:
-        """Whether the last token, white space aside, is `<think>`."""
-        visible = (i for i in reversed(token_ids) if not self.token_bytes(i).isspace())
-        return next(visible, -1) == self.special_ids.get(THINK)
+        """Whether the last control token is `<think>`."""
+        controls = filter(self.is_control, reversed(token_ids))
+        return next(controls, -1) == self.special_ids.get(THINK)
 
     def apply_chat_template(
         self,
@@ -129,29 +153,47 @@ class Tokenizer:
         *,
         thinking: bool = True,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         tools: Sequence[Tool] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        context: float = math.inf,
     ) -> list[int]:
         """A conversation's ids. Only the template's own control strings become control tokens.
 
         Args:
             messages: the conversation, as OpenAI's clients write it.
+            continue_final_message: leaves the last turn, the assistant's, open. So does `partial`
+                or `prefix` on that message. There is then no generation prompt.
             tools: the functions that the model may call, in OpenAI's form.
             chat_template_kwargs: variables for the template, such as Kimi's `preserve_thinking`.
+            context: as for `encode`.
         """
         if self._chat is None:
             raise UserError("this model has no chat template; use generate")
         switches = template_switches(thinking, chat_template_kwargs)
         opens_a_turn = require_bool("add_generation_prompt", add_generation_prompt)
-        switches["add_generation_prompt"] = opens_a_turn
-        prompt = self._chat.render(text_messages(messages), check_tools(tools), switches)
-        ids = self._encode_controls(prompt, self._chat.disguise)
+        messages = text_messages(messages)
+        declared = check_tools(tools)
+        uses_tools = declared or any("tool_calls" in message for message in messages)
+        chat = (self._tool_chat if uses_tools else None) or self._chat
+
+        def render(turns: Sequence[Message], opens_a_turn: bool) -> str:
+            return chat.render(turns, declared, switches | {"add_generation_prompt": opens_a_turn})
+
+        if is_continued(messages, continue_final_message):
+            thinks = switches["thinking"] and {THINK, END_THINK} <= self.special_ids.keys()
+            prompt = render_open_turn(messages, render, chat.disguise.hide, thinking=thinks)
+        else:
+            prompt = render(messages, opens_a_turn)
+        ids = self._encode_controls(prompt, context, chat.disguise)
         if not switches["thinking"] and self.ends_in_open_thought(ids):
             raise UserError("this model's chat template cannot turn thinking off; leave it on")
         return ids
 
-    def _encode_controls(self, text: str, disguise: Disguise | None = None) -> list[int]:
-        token_ids = []
+    def _encode_controls(
+        self, text: str, context: float, disguise: Disguise | None = None
+    ) -> list[int]:
+        token_ids: list[int] = []
         pieces = self._any_control.split(text)
         controls = [self._controls[name] for name in pieces[1::2]]
         neighbours = zip([None, *controls], pieces[::2], [*controls, None], strict=True)
@@ -159,6 +201,23 @@ class Tokenizer:
             piece = piece.lstrip() if before and before.rstrip else piece
             piece = piece.rstrip() if after and after.lstrip else piece
             piece = disguise.reveal(piece) if disguise else piece
-            token_ids += self._vocabulary.encode(piece, opening=before is None)
+            self._refuse_far_too_long(piece, len(token_ids), context)
+            if piece:
+                token_ids += self._vocabulary.encode(piece, opening=before is None)
             token_ids += [after.token_id] if after else []
         return token_ids
+
+    def _refuse_far_too_long(self, text: str, earlier_tokens: int, context: float) -> None:
+        """Samples add up to slightly another count than the whole text, hence the margin."""
+        limit = 2 * context
+        count = earlier_tokens
+        if len(text) > _CHARACTERS_A_TOKEN * context:
+            for start in range(0, len(text), _SAMPLE_CHARACTERS):
+                count += len(self._vocabulary.encode(text[start : start + _SAMPLE_CHARACTERS]))
+                if count > limit:
+                    break
+        if count > limit:
+            raise PromptTooLongError(
+                f"the prompt has more than twice the {context} tokens that the context "
+                "(max_model_len) can hold; shorten it"
+            )

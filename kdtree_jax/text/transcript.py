@@ -27,7 +27,7 @@ class Transcript:
         stops: strings that end the output. They apply to the answer's text alone.
         prompt_ids: the tokens before the output.
         chat: whether a chat template made the prompt. Only a chat has reasoning.
-        tools: those that the prompt declares. Calls are looked for only if there are some.
+        tools: those that may be called. With none, a chat's call markers are dropped.
     """
 
     def __init__(
@@ -57,10 +57,13 @@ class Transcript:
 
         self._parser: CallParser | None = None
         self._markers: dict[int, Marker] = {}
-        if tools:
-            form = tokenizer.require_call_format()
-            self._parser = CallParser(form, function_names(tools), self._calls.items.extend)
+        self._call_ends_thought = False
+        form = tokenizer.require_call_format() if tools else tokenizer.call_format if chat else None
+        if form is not None:
             self._markers = {tokenizer.special_ids[each.name]: each for each in form.markers}
+            self._call_ends_thought = form.call_ends_thought
+            if tools:
+                self._parser = CallParser(form, function_names(tools), self._calls.items.extend)
         self._steering_ids = {self._opener, self._closer, *self._markers}
 
     @property
@@ -128,7 +131,7 @@ class Transcript:
         elif token_id == self._closer and self._thinking:
             self._end_thought()
             self.reasoning_tokens += 1
-        elif token_id in self._markers:
+        elif token_id in self._markers and (self._call_ends_thought or not self._thinking):
             self._add_marker(self._markers[token_id])
         elif token_id == self._closer and self._closer_is_late:
             self._closer_is_late = False
@@ -144,7 +147,9 @@ class Transcript:
         self._write(self._detokenizer.decode(token_ids))
 
     def _add_marker(self, marker: Marker) -> None:
-        assert self._parser is not None
+        if self._parser is None:
+            self.reasoning_tokens += self._thinking
+            return
         if self._thinking:
             self._end_thought()
             self._closer_is_late = True

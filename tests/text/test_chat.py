@@ -6,6 +6,7 @@ import json
 import jinja2
 import pytest
 
+from kdtree_jax import load_tokenizer
 from kdtree_jax.errors import UserError
 from kdtree_jax.text.messages import MAX_MESSAGES
 from kdtree_jax.text.tools import formats
@@ -152,18 +153,47 @@ def test_a_filter_that_the_disguise_misleads_gives_the_real_text_or_a_refusal(fa
         prompt(tokenizer, [turn("user", "<think>")])
 
 
+def test_half_a_character_cannot_pass_for_a_disguise(family):
+    tokenizer = family("qwen3", "{{ messages[0].content }}")
+    assert prompt(tokenizer, [turn("user", "\ud800think>")]) == "\ufffdthink>"
+
+
 def test_a_control_string_cannot_be_split_over_messages(family):
     tokenizer = family("qwen3", "{% for m in messages %}{{ m.content }}{% endfor %}")
     ids = tokenizer.apply_chat_template([turn("user", "<"), turn("user", "think>")])
     assert not any(map(tokenizer.is_control, ids))
 
 
-def test_a_developer_turn_is_the_systems_only_where_it_would_be_lost(templated, family):
+def test_a_developer_turn_is_the_systems_unless_the_template_names_the_role(templated, family):
     developer, system = ([turn(role, "Rhyme."), *HI] for role in ("developer", "system"))
-    assert "<|im_system|>developer<|im_middle|>Rhyme." in prompt(templated("kimi"), developer)
-    assert prompt(templated("qwen3"), developer) == prompt(templated("qwen3"), system)
-    strict = "{% for m in messages %}{{ {'system': 'S', 'user': 'U'}[m.role] + m.content }}"
-    assert prompt(family("qwen3", strict + "{% endfor %}"), developer) == "SRhyme.UHi"
+    for name in FAMILIES:
+        assert prompt(templated(name), developer) == prompt(templated(name), system)
+    named = "{% for m in messages %}{{ {'developer': 'D', 'user': 'U'}[m.role] + m.content }}"
+    assert prompt(family("qwen3", named + "{% endfor %}"), developer) == "DRhyme.UHi"
+
+
+def test_a_later_system_turn_is_the_users_where_it_would_be_lost(family):
+    first_only = "{% for m in messages if m == messages[0] or m.role == 'user' %}"
+    tokenizer = family("qwen3", first_only + "{{ m.role + m.content }}{% endfor %}")
+    assert (
+        prompt(tokenizer, [turn("system", "1"), *HI, turn("system", "2")]) == "system1userHiuser2"
+    )
+
+
+@pytest.mark.parametrize("as_files", [False, True])
+def test_a_template_named_tool_use_renders_tools_and_calls(as_files, tmp_path):
+    plain = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    # As Hermes 3's does, it loops over the tools without asking whether there are any.
+    tool_use = "{% for tool in tools %}{% endfor %}" + families.TEMPLATES["qwen3"]
+    listed = [{"name": "default", "template": plain}, {"name": "tool_use", "template": tool_use}]
+    families.write_tokenizer(tmp_path, "qwen3", plain if as_files else listed)
+    if as_files:
+        (tmp_path / "additional_chat_templates").mkdir()
+        (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(tool_use)
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.call_format is formats.QWEN3
+    assert prompt(tokenizer, HI) == "Hi" and "get-time" in prompt(tokenizer, HI, tools=TOOLS)
+    assert "<tool_call>" in prompt(tokenizer, LOOP)
 
 
 def test_what_a_template_would_drop_is_refused(templated, family):
@@ -256,11 +286,9 @@ def test_switches_reach_the_template_under_either_familys_name(templated):
         ({"tools": [tool("a", b=nested(1200))]}, "tool 0 is nested more than 100"),
         ({"messages": [turn("user", "a", b=nested(1200))]}, "message 0 is nested more than 100"),
         ({"messages": HI * (MAX_MESSAGES + 1)}, "the limit is 50,000"),
-        ({"messages": [turn("user", "\ud800think>")]}, "message 0 is not valid Unicode"),
         ({"messages": [turn("user", b"Hi")]}, "message 0 needs a string"),
         ({"messages": [turn("user", 0)]}, "message 0 needs a string"),
         ({"messages": [turn("assistant", "", tool_calls=[{}])]}, "without a function's name"),
-        ({"messages": [turn("assistant", "", tool_calls=[call("1", "f", "{")])]}, "not valid JSON"),
     ],
 )
 def test_bad_input_is_refused_with_the_cause(options, message, family):

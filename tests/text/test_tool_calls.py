@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -76,7 +77,8 @@ CASES = {
     ],
     "qwen3": [
         (f"<think>\nHm\n</think>\n\nSo.\n{QWEN_TIME}\n{QWEN_TIME}", "\nHm\n", "So.", TIME, TIME),
-        (f"<think>Hm{QWEN_TIME}\n", "Hm", "", TIME),
+        (f"<think>Try {QWEN_TIME}?</think>{QWEN_TIME}\n", f"Try {QWEN_TIME}?", "", TIME),
+        (f"<think>{QWEN_TIME}", QWEN_TIME, ""),
         (qwen_call('{"arguments": "{}", "name": "fs.read"}'), None, "", READ),
         (qwen_call('{"name": "fs.read"}'), None, "", READ),
         (qwen_call('{"name": "f", "args": {}}'), None, '\n{"name": "f", "args": {}}\n'),
@@ -122,7 +124,8 @@ def test_damaged_outputs_read_the_same_in_any_chunks_and_pass_off_nothing(name, 
         whole = read(tokenizer, [ids], stops=stops)
         assert read(tokenizer, cut(ids, rng), stops=stops) == whole
         reasoning, text, calls, used = whole
-        assert not any(marker in f"{reasoning}{text}" for marker in markers)
+        unmarked = f"{reasoning}{text}" if tokenizer.call_format.call_ends_thought else text
+        assert not any(marker in unmarked for marker in markers)
         assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
         with_calls += bool(calls)
         stopped += used < len(ids)
@@ -136,11 +139,13 @@ def test_no_prefix_of_a_call_is_a_call(name, family):
     assert counts == [0] * len(ids) + [1]
 
 
-def test_markers_spelled_in_ordinary_tokens_or_without_tools_are_text(family):
+def test_markers_spelled_in_ordinary_tokens_are_text_and_real_ones_never_are(family):
     qwen = family("qwen3")
     assert read(qwen, [qwen.encode(QWEN_TIME)])[1:3] == (QWEN_TIME, [])
     ids = qwen.encode(QWEN_TIME, allow_special=True)
-    assert read(qwen, [ids], tools=())[1:3] == (QWEN_TIME, [])
+    assert read(qwen, [ids], tools=())[1:3] == (re.sub("</?tool_call>", "", QWEN_TIME), [])
+    ids = family("kimi").encode(f"Hm{OPEN}.</think>So{OPEN}.", allow_special=True)
+    assert read(family("kimi"), [ids], tools=())[:3] == ("Hm.", "So.", [])
 
 
 def test_stop_strings_spare_calls_and_a_call_is_streamed_once_it_ends(family):

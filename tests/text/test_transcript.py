@@ -112,3 +112,5 @@ def test_each_character_is_tried_as_a_stops_start_about_once(monkeypatch):
     stops = StopFilter(["a" * 4000 + "b"])
     assert "".join(stops.feed("a") for _ in range(10_000)) == "a" * 6000
     assert len(tries) <= 20_000
+    stops.feed("c" * 10**6)  # as when a long call that was never finished becomes text
+    assert len(tries) <= 25_000

@@ -65,7 +65,7 @@ def _read_objects(text: str, arguments_key: str) -> list[tuple[str, str]]:
 
 def _read_members(text: str, start: int) -> tuple[dict[str, str], int]:
     """An object's values as they are spelled, so that the next prompt repeats the same tokens."""
-    _DECODER.raw_decode(text[start:].lstrip())  # raises unless the whole object is valid
+    _DECODER.raw_decode(text, text.index("{", start))  # raises unless the whole object is valid
     members = {}
     position = start
     while key := _KEY.match(text, position):

@@ -34,6 +34,9 @@ class CallFormat:
     # For a call with no markers of its own: those that the model may put before and after it.
     optional_markers: tuple[Marker, Marker] | None = None
     whole_turn: bool = False  # whether a turn is one call or text, and never more
+    # Whether a call may open before `</think>`, and ends the thought. If not, a call in an open
+    # thought is only a draft, and is part of the reasoning.
+    call_ends_thought: bool = False
     typescript: bool = False  # whether tools are declared in TypeScript
 
     @property
@@ -48,9 +51,14 @@ class CallFormat:
         parts = (*self.call, *(self.section or ()), *self.delimiters)
         return {part for part in parts if isinstance(part, Marker)}
 
+    @property
+    def has_ids(self) -> bool:
+        """Whether the prompt ties a result to its call by an id, and not by its place."""
+        return Slot.INDEX in self.call
+
     def call_id(self, name: str, index: int) -> str | None:
         """The id that the model gave this call, or None if the family's calls have none."""
-        if Slot.INDEX not in self.call:
+        if not self.has_ids:
             return None
         return _fill(self.call[1 : self.call.index(Slot.INDEX) + 1], name, index, "")
 
@@ -68,6 +76,7 @@ KIMI = CallFormat(
         Marker("<|tool_call_end|>"),
     ),
     section=(Marker("<|tool_calls_section_begin|>"), Marker("<|tool_calls_section_end|>")),
+    call_ends_thought=True,
     typescript=True,
 )
 QWEN3 = CallFormat(

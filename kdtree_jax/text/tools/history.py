@@ -1,103 +1,131 @@
 """Rewrites a conversation's past calls and results into the form that the model was trained on."""
 
-import itertools
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
-from kdtree_jax.errors import UserError, quote
-from kdtree_jax.fields import parse_json
-from kdtree_jax.text.messages import Message, plain_data
+from kdtree_jax.text.messages import Message, is_result, plain_data, without_nulls
 from kdtree_jax.text.tools.formats import CallFormat
+from kdtree_jax.text.tools.matching import CallPlace, calls_of, match_results, turns_before
 
-_RESULT_ROLES = "tool", "ipython"
+NO_RESULT = "[This call has no result.]"
+NO_CALL = "[The result of a call that is not shown:]\n"
 
-
-class _Result(NamedTuple):
-    call_index: int  # in its turn; past the last call if it answers none
-    message: Message
+_Exchange = tuple[Message, Message | None]  # a call, and its result
 
 
 def fit(
     messages: Sequence[Message], form: CallFormat | None, *, keep_strings: bool
 ) -> list[Message]:
     """`keep_strings` leaves arguments as the model spelled them, where the template allows it."""
-    fitted: list[Message] = []
-    counter = itertools.count()
-    new_ids: dict[str, str] = {}  # for a result that comes later than its turn's others
-    for turn, answers in _turns(messages):
-        calls = turn.get("tool_calls", [])
-        calls = calls if keep_strings else list(map(_with_object_arguments, calls))
-        results = _match(calls, answers)
-        ids = [form and form.call_id(call["function"]["name"], next(counter)) for call in calls]
-        if any(ids):
-            new_ids |= {str(c.get("id")): str(new) for c, new in zip(calls, ids, strict=True)}
-            calls = [{**call, "id": new} for call, new in zip(calls, ids, strict=True)]
-        elif form is not None:
-            results.sort(key=lambda result: result.call_index)  # only its place names a call
-        if new_ids:
-            results = [_with_new_id(result, calls, new_ids) for result in results]
-        if calls and form is not None and form.whole_turn:
-            fitted += _one_call_a_turn(turn, calls, results)
+    if not any("tool_calls" in message for message in messages):
+        return list(messages)
+    if not keep_strings:
+        messages = list(map(_with_object_arguments, messages))
+    owners = match_results(messages)
+    if form is not None and form.has_ids:
+        return list(_tie_by_id(messages, owners, form))
+    return _tie_by_place(messages, owners, one_call_a_turn=form is not None and form.whole_turn)
+
+
+def _tie_by_id(
+    messages: Sequence[Message], owners: Mapping[int, CallPlace], form: CallFormat
+) -> Iterator[Message]:
+    """Calls and results get the ids that the model would have given them, and stay in place."""
+    ids = {
+        place: form.call_id(call["function"]["name"], count)
+        for count, (place, call) in enumerate(calls_of(messages))
+    }
+    taken = set(ids.values())
+    for index, message in enumerate(messages):
+        if index in owners:
+            yield {**message, "tool_call_id": ids[owners[index]]}
+        elif "tool_calls" in message:
+            calls = enumerate(message["tool_calls"])
+            yield {
+                **message,
+                "tool_calls": [{**c, "id": ids[CallPlace(index, i)]} for i, c in calls],
+            }
+        elif str(message.get("tool_call_id")) in taken:  # its own call was cut from the history
+            yield {**message, "tool_call_id": "an earlier call"}
         else:
-            fitted.append({**turn, "tool_calls": calls} if calls else turn)
-            fitted += [result.message for result in results]
+            yield message
+
+
+def _tie_by_place(
+    messages: Sequence[Message], owners: Mapping[int, CallPlace], *, one_call_a_turn: bool
+) -> list[Message]:
+    """Where a template prints no ids, each call is followed by exactly one result, in order.
+
+    A call that is answered after later turns moves down to its result, which is then still news.
+    """
+    answers = defaultdict[CallPlace, list[int]](list)
+    for index, place in owners.items():
+        answers[place].append(index)
+    turn_before = turns_before(messages)
+    late = {
+        each[-1]: place for place, each in answers.items() if turn_before[each[-1]] > place.turn
+    }
+    moved = set(late.values())
+
+    def exchange(place: CallPlace) -> _Exchange:
+        call = messages[place.turn]["tool_calls"][place.call]
+        results = [messages[index] for index in answers.get(place, ())]
+        if not results and place.turn == len(messages) - 1:
+            return call, None  # the conversation ends with the call
+        first, *_ = results or [{"role": "tool", "name": call["function"]["name"]}]
+        content = "\n".join(result["content"] for result in results) if results else NO_RESULT
+        return call, without_nulls({**first, "tool_call_id": call.get("id"), "content": content})
+
+    show = _a_turn_for_each_call if one_call_a_turn else _one_turn
+    fitted: list[Message] = []
+    for index, message in enumerate(messages):
+        if index in late:
+            fitted += show({"role": "assistant", "content": ""}, [exchange(late[index])])
+        elif "tool_calls" in message:
+            places = (CallPlace(index, call) for call in range(len(message["tool_calls"])))
+            turn = {key: value for key, value in message.items() if key != "tool_calls"}
+            fitted += show(turn, [exchange(place) for place in places if place not in moved])
+        elif not is_result(message):
+            fitted.append(message)
+        elif index not in owners:
+            fitted.append({**message, "content": NO_CALL + message["content"]})
     return fitted
 
 
-def _turns(messages: Sequence[Message]) -> list[tuple[Message, list[Message]]]:
-    """Each message, with the tool results that follow it."""
-    turns: list[tuple[Message, list[Message]]] = []
-    for message in messages:
-        if turns and message["role"] in _RESULT_ROLES:
-            turns[-1][1].append(message)
-        else:
-            turns.append((message, []))
-    return turns
+def _one_turn(turn: Message, exchanges: Sequence[_Exchange]) -> Iterator[Message]:
+    if exchanges:
+        yield {**turn, "tool_calls": [call for call, _ in exchanges]}
+    elif turn["content"]:
+        yield turn
+    yield from (result for _, result in exchanges if result is not None)
 
 
-def _match(calls: Sequence[Message], answers: Sequence[Message]) -> list[_Result]:
-    """By id, and else in order, since clients repeat, mangle and drop ids."""
-    waiting = defaultdict[str, deque[int]](deque)
-    for index, call in enumerate(calls):
-        waiting[str(call.get("id"))].append(index)
-    queues = (waiting[str(answer.get("tool_call_id"))] for answer in answers)
-    by_id = [queue.popleft() if queue else None for queue in queues]
-    unanswered = iter(sorted(set(range(len(calls))).difference(by_id)))
-    return [
-        _Result(next(unanswered, len(calls)) if index is None else index, answer)
-        for index, answer in zip(by_id, answers, strict=True)
-    ]
-
-
-def _with_new_id(result: _Result, calls: Sequence[Message], new_ids: dict[str, str]) -> _Result:
-    index, message = result
-    new = (
-        calls[index]["id"] if index < len(calls) else new_ids.get(str(message.get("tool_call_id")))
-    )
-    return result if new is None else _Result(index, {**message, "tool_call_id": new})
-
-
-def _with_object_arguments(call: Message) -> Message:
-    function = call["function"]
-    if not isinstance(function["arguments"], str):
-        return call
-    label = f"the arguments string of the past call of {quote(function['name'])}"
-    arguments = plain_data(parse_json(function["arguments"], label), label)
-    if not isinstance(arguments, dict):
-        raise UserError(f"{label} must hold a JSON object")
-    return {**call, "function": {**function, "arguments": arguments}}
-
-
-def _one_call_a_turn(
-    turn: Message, calls: Sequence[Message], results: Sequence[_Result]
-) -> Iterator[Message]:
+def _a_turn_for_each_call(turn: Message, exchanges: Sequence[_Exchange]) -> Iterator[Message]:
     """Llama's template refuses a second call in a turn, and drops the text beside a call."""
     if turn["content"]:
-        yield {key: value for key, value in turn.items() if key != "tool_calls"}
-    answer_of = dict(results)
-    for index, call in enumerate(calls):
-        yield {**turn, "content": "", "tool_calls": [call]}
-        if index in answer_of:
-            yield answer_of[index]
-    yield from (result.message for result in results if result.call_index == len(calls))
+        yield turn
+    for each in exchanges:
+        yield from _one_turn({"role": "assistant", "content": ""}, [each])
+
+
+def _with_object_arguments(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = [
+        {**call, "function": {**function, "arguments": _as_object(function["arguments"])}}
+        for call in message["tool_calls"]
+        for function in [call["function"]]
+    ]
+    return {**message, "tool_calls": calls}
+
+
+def _as_object(arguments: str | Message) -> Message:
+    """Arguments that were cut short come back with every later turn, so they must render too."""
+    if not isinstance(arguments, str):
+        return arguments
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := plain_data(json.loads(arguments), "the arguments"), dict):
+            return parsed
+    return {"invalid_arguments": arguments}
