@@ -13,10 +13,12 @@ from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import PromptTooLongError, UserError, quote, require_bool, require_int
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.text import Tokenizer
+from kdtree_jax.text.continuation import is_continued
 from kdtree_jax.text.files import NO_TOKENIZER
 from kdtree_jax.text.grammar.build import build_grammar
 from kdtree_jax.text.grammar.tool_choice import CallRules, ToolChoice, call_rules
 from kdtree_jax.text.messages import Message, text_messages
+from kdtree_jax.text.tools.allowed import callable_tools
 from kdtree_jax.text.tools.declarations import Tool, check_tools
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -59,8 +61,9 @@ class InputProcessor:
         *,
         allow_special: bool = False,
     ) -> Request:
-        request = self._unconstrained(prompt, params, label, allow_special)
-        return self._constrained(request, CallRules())
+        self._check_settings(params)
+        ids = self.prompt_ids(prompt, params, label, allow_special=allow_special)
+        return self._constrained(Request(ids, params), CallRules())
 
     def chat_request(
         self,
@@ -72,6 +75,7 @@ class InputProcessor:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tool_choice: ToolChoice = None,
         parallel_tool_calls: bool | None = None,
+        continue_final_message: bool = False,
     ) -> Request:
         label = "the conversation"
         messages = text_messages(messages)
@@ -79,35 +83,60 @@ class InputProcessor:
             # Kimi's template takes a role that it does not know for the system's.
             if not re.fullmatch("[a-z_]+", role):
                 raise UserError(f"message {index} has the role {quote(role)}; write it like 'user'")
+        is_begun = is_continued(messages, continue_final_message) and messages[-1]["content"]
+        if is_begun and params.constrains_answer:
+            raise UserError(
+                "a schema or regex describes a whole answer, so it cannot be used to continue one; "
+                "drop it, or the last turn's text"
+            )
         tools = check_tools(tools)
-        rules = call_rules(tools, tool_choice, parallel_tool_calls)
+        allowed, tool_choice = callable_tools(tools, tool_choice)
+        rules = call_rules(allowed, tool_choice, parallel_tool_calls)
+        self._check_settings(params)
         # A template may leave out most of an assistant's turn.
         shown = (message["content"] for message in messages if message["role"] != "assistant")
         self._refuse_far_too_long(sum(map(len, shown)), label)
-        ids = self.require_tokenizer().apply_chat_template(
-            messages, thinking=thinking, tools=tools, chat_template_kwargs=chat_template_kwargs
+        tokenizer = self.require_tokenizer()
+        ids = tokenizer.apply_chat_template(
+            messages,
+            thinking=thinking,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            context=self.max_model_len,
         )
         if tools:
-            self.require_tokenizer().require_call_format()
-        callable_tools = () if tool_choice == "none" else tools
-        request = self._unconstrained(ids, params, label)._replace(chat=True, tools=callable_tools)
+            tokenizer.require_call_format()
+        # Past calls lead a model to call again, even with no tools. The grammar forbids that.
+        has_called = any("tool_calls" in message for message in messages)
+        if tools or (has_called and tokenizer.call_format):
+            rules = rules._replace(has_tools=True)
+        request = Request(
+            self.prompt_ids(ids, params, label), params, chat=True, tools=tuple(allowed)
+        )
         return self._constrained(request, rules)
 
-    def _unconstrained(
-        self, prompt: Prompt, params: SamplingParams, label: str, allow_special: bool = False
-    ) -> Request:
+    def prompt_ids(
+        self, prompt: Prompt, params: SamplingParams, label: str, *, allow_special: bool = False
+    ) -> list[int]:
+        """The ids of a prompt that fits the context."""
         allow_special = require_bool("allow_special", allow_special)
-        self._token_ids(params.stop_token_ids, "each of stop_token_ids")
-        self._token_ids(list(params.logit_bias or ()), "each id of logit_bias")
-        if params.stop:
-            self.require_tokenizer()
         if isinstance(prompt, Mapping):
             prompt = _unwrap(prompt, label)
         if isinstance(prompt, str):
             prompt = self._encode(prompt, label, allow_special)
-        ids = self._prompt_ids(prompt, label, generates=params.max_tokens > 0)
+        ids = self._checked_ids(prompt, label, generates=params.max_tokens > 0)
         self.blueprint.check_context(min(len(ids) + params.max_tokens, self.max_model_len))
-        return Request(ids, params)
+        return ids
+
+    def _check_settings(self, params: SamplingParams) -> None:
+        self._token_ids(params.stop_token_ids, "each of stop_token_ids")
+        self._token_ids(list(params.logit_bias or ()), "each id of logit_bias")
+        if params.stop:
+            self.require_tokenizer()
+        stop_ids = {*params.stop_token_ids, *self.blueprint.stop_token_ids}
+        if params.min_tokens and len(stop_ids) >= self.blueprint.target.config.vocab_size:
+            raise UserError("min_tokens cannot be met, since every token is among stop_token_ids")
 
     def _constrained(self, request: Request, rules: CallRules) -> Request:
         params = request.params
@@ -136,9 +165,9 @@ class InputProcessor:
                 "the prompt is already templated, pass allow_special=True (--allow-special)",
                 stacklevel=5,
             )
-        return tokenizer.encode(text, allow_special=allow_special)
+        return tokenizer.encode(text, allow_special=allow_special, context=self.max_model_len)
 
-    def _prompt_ids(self, ids: Any, label: str, *, generates: bool) -> list[int]:
+    def _checked_ids(self, ids: Any, label: str, *, generates: bool) -> list[int]:
         if hasattr(ids, "__array__"):
             ids = np.asarray(ids).tolist()
         if not isinstance(ids, list | tuple | range):
@@ -164,6 +193,8 @@ class InputProcessor:
 
     def _token_ids(self, ids: Sequence[int], label: str) -> list[int]:
         highest = self.blueprint.target.config.vocab_size - 1
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) <= highest:
+            return list(ids)  # the usual case, without a Python call for each token
         return [require_int(label, token_id, 0, highest) for token_id in ids]
 
 

@@ -16,7 +16,7 @@ from kdtree_jax.client.client import EngineClient
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.hosts.job import Job
 from kdtree_jax.server import followers
-from kdtree_jax.server.model import ServedModel
+from kdtree_jax.server.model import REASONING_FIELDS, ServedModel
 from kdtree_jax.server.options import SWITCH_SECONDS, ServerOptions
 
 # Each doubling of the batch is more to compile before the start, and a CPU gains little from it.
@@ -42,6 +42,12 @@ def make_parser() -> argparse.ArgumentParser:
         help="share cached pages between keys and end users, who can then tell what others sent",
     )
     add("--served-model-name", nargs="+", metavar="NAME", help="default: --model as it is typed")
+    add(
+        "--reasoning-field",
+        choices=REASONING_FIELDS,
+        default=REASONING_FIELDS[0],
+        help="the name of reasoning in a chat's stream (default: %(default)s)",
+    )
     limits = {
         "max_queued_requests": "that wait for a slot; more get a 503",
         "max_body_bytes": "of a request",
@@ -92,7 +98,8 @@ def _serve(args: argparse.Namespace, options: ServerOptions) -> int:
         with answering_not_ready(listener):
             config = _make_config(args)
             # A bad default shows before the long load.
-            model = ServedModel.read(config, args.served_model_name or [args.model])
+            names = args.served_model_name or [args.model]
+            model = ServedModel.read(config, names, args.reasoning_field)
             client = _load(config)
         _log_to_stderr()
         sys.setswitchinterval(SWITCH_SECONDS)

@@ -34,7 +34,7 @@ class EventStream:
     async def run(self, submission: AsyncSubmission, reply: Reply) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
         self._reply = reply
-        await self._write(getattr(reply, "opening", str)())
+        await self._write(reply.opening())
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._seconds_to_heartbeat):

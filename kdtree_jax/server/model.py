@@ -3,39 +3,40 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import SamplingParams
-from kdtree_jax.errors import UserError, quote
+from kdtree_jax.errors import UserError, blaming, quote, require_choice
 from kdtree_jax.fields import Fields
 from kdtree_jax.inputs import InputProcessor
+from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.server.errors import HttpError
 from kdtree_jax.text import Tokenizer
 
+REASONING_FIELDS = "reasoning_content", "reasoning"  # Moonshot's and SGLang's name, and vLLM's
 _FROM_THE_CHECKPOINT = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+# Default sampling, with thinking and without.
+_OPENAI = {True: {"temperature": 1.0}, False: {"temperature": 1.0}}
+_MOONSHOT = {True: {"temperature": 1.0, "top_p": 0.95}, False: {"temperature": 0.6, "top_p": 0.95}}
 
 
 @dataclass(frozen=True)
 class ServedModel:
     names: tuple[str, ...]  # requests may use any, and replies have the first
     inputs: InputProcessor
-    defaults: dict[str, Any]  # arguments of SamplingParams
+    defaults: dict[bool, dict[str, Any]]  # arguments of SamplingParams, by whether it thinks
     created: int
+    reasoning_field: str  # its name in a chat's stream
 
     @classmethod
-    def read(cls, config: EngineConfig, names: Sequence[str]) -> "ServedModel":
-        path = config.blueprint.target_source.folder / "generation_config.json"
-        generation = Fields.read(path, optional=True)
-        given = {key: generation.values[key] for key in _FROM_THE_CHECKPOINT if key in generation}
-        defaults: dict[str, Any] = {"temperature": 1.0} | given  # as OpenAI's
-        if not generation.boolean("do_sample", True):
-            defaults["temperature"] = 0.0
-        try:
-            SamplingParams(**defaults)
-        except UserError as error:
-            raise UserError(f"{path}: {error}") from None
-        return cls(tuple(names), config.inputs, defaults, int(time.time()))
+    def read(
+        cls, config: EngineConfig, names: Sequence[str], reasoning_field: str = REASONING_FIELDS[0]
+    ) -> "ServedModel":
+        require_choice("--reasoning-field", reasoning_field, REASONING_FIELDS)
+        defaults = _read_defaults(config.blueprint)
+        return cls(tuple(names), config.inputs, defaults, int(time.time()), reasoning_field)
 
     @property
     def name(self) -> str:
@@ -56,16 +57,40 @@ class ServedModel:
             raise UserError(f"the model {self.name} has no chat template; use /v1/completions")
         return self.tokenizer
 
-    def sampling(self, *, max_tokens: int | None, **settings: Any) -> SamplingParams:
+    def sampling(
+        self, *, max_tokens: int | None, thinking: bool = True, **settings: Any
+    ) -> SamplingParams:
         """A setting that is None takes its default."""
         given = {name: value for name, value in settings.items() if value is not None}
-        return SamplingParams(max_tokens=max_tokens, **self.defaults | given)
+        return SamplingParams(max_tokens=max_tokens, **self.defaults[thinking] | given)
 
     def card(self, name: str) -> dict[str, Any]:
+        """OpenAI's and Anthropic's clients ask the same route, so it has the fields of both."""
         return {
             "id": name,
             "object": "model",
             "created": self.created,
             "owned_by": "kdtree-jax",
             "max_model_len": self.inputs.max_model_len,
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(self.created, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": self.inputs.max_model_len,
         }
+
+
+def _read_defaults(blueprint: Blueprint) -> dict[bool, dict[str, Any]]:
+    """The checkpoint's own settings, over its maker's advice."""
+    folder = blueprint.target_source.folder
+    generation = Fields.read(path := folder / "generation_config.json", optional=True)
+    given = {key: generation.values[key] for key in _FROM_THE_CHECKPOINT if key in generation}
+    if not generation.boolean("do_sample", True):
+        given["temperature"] = 0.0
+    with blaming(str(path)):
+        SamplingParams(**given)
+    family = Fields.read(folder / "config.json", optional=True).string("model_type", "")
+    # The demo has Kimi's architecture, but is no chat model.
+    chats = blueprint.tokenizer is not None and blueprint.tokenizer.has_chat_template
+    advice = _MOONSHOT if family.startswith("kimi") and chats else _OPENAI
+    return {thinking: settings | given for thinking, settings in advice.items()}

@@ -35,7 +35,10 @@ def test_a_tool_loop_whose_second_turn_hits_the_cache(remote, llm, streamed):
     [choice] = first.choices
     calls = choice.message.tool_calls
     assert choice.finish_reason == "tool_calls" and not choice.message.content
-    assert choice.message.reasoning == choice.message.reasoning_content == "I should look it up."
+    assert choice.message.reasoning_content == "I should look it up."
+    assert getattr(choice.message, "reasoning", None) == (
+        None if streamed else "I should look it up."
+    )
     assert [(call.function.name, json.loads(call.function.arguments)) for call in calls] == [
         ("get_weather", {"city": "Oslo"}),
         ("get_time", {"zone": "CET"}),
@@ -67,7 +70,7 @@ def test_a_stream_has_the_role_once_and_usage_only_if_asked(remote, slow_steps):
     deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
     assert done == "[DONE]" and not any("usage" in chunk for chunk in chunks)
     assert [index for index, delta in enumerate(deltas) if "role" in delta] == [0]
-    assert deltas[1]["reasoning"] and len({chunk["id"] for chunk in chunks}) == 1
+    assert deltas[1]["reasoning_content"] and len({chunk["id"] for chunk in chunks}) == 1
     assert "".join(delta.get("content", "") for delta in deltas) == "It is fine in Oslo today."
 
     body["stream_options"] = {"include_usage": True}
@@ -153,7 +156,7 @@ def test_neutral_values_and_labels_are_accepted(remote):
         ({"logit_bias": {"9999": 1}}, "logit_bias"),
         ({"messages": None}, "messages is required"),
         ({"messages": []}, "messages"),
-        ({"messages": user("\ud800")}, "Unicode"),
+        ({"add_generation_prompt": False}, "only with continue_final_message"),
         ({"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "images"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"tools": [families.tool("a b")]}, "name"),
@@ -176,4 +179,5 @@ def test_errors_that_clients_tell_apart(remote):
     with pytest.raises(openai.NotFoundError, match=MODEL):
         remote.openai().chat.completions.create(model="gpt", messages=user("Hi"))
     assert [model.id for model in remote.openai().models.list()] == [MODEL, "alias"]
+    assert [model.display_name for model in remote.anthropic().models.list()] == [MODEL, "alias"]
     assert remote.openai().models.retrieve(MODEL).max_model_len == CONTEXT

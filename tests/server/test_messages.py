@@ -1,11 +1,8 @@
 """/v1/messages, through the anthropic package."""
 
-import json
-
 import anthropic
 import pytest
 
-from kdtree_jax.server.api.messages import MessagesBody
 from tests.support.scripted_model import CONTEXT
 from tests.support.servers import CITY, MODEL, ZONE
 
@@ -91,25 +88,10 @@ def test_every_block_is_started_and_stopped_in_order(remote, slow_steps, monkeyp
     ]
 
 
-def test_the_history_keeps_its_order():
-    call = {"type": "tool_use", "id": "a", "name": "get_time", "input": {}}
-    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "9"}]}
-    body = {
-        "system": "x-anthropic-billing-header: cch=1;\nBe brief.",
-        "messages": [
-            *user("Time?"),
-            {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "x"}, call]},
-            *user([result, {"type": "text", "text": "Thanks"}]),
-            {"role": "system", "content": "A reminder"},
-        ],
-        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
-    }
-    conversation = MessagesBody.parse(json.dumps(body).encode()).conversation()
-    assert [(turn["role"], turn["content"]) for turn in conversation.messages] == [
-        *[("system", "Be brief."), ("user", "Time?"), ("assistant", "")],
-        *[("tool", "9"), ("user", "Thanks"), ("system", "A reminder")],
-    ]
-    assert conversation.switches == {"preserve_thinking": True}
+def test_a_last_turn_of_the_assistants_is_continued(remote):
+    begun = {"role": "assistant", "content": "It is "}
+    [block] = answer(remote, False, [*user("Hi"), begun]).content
+    assert block.text == "fine in Oslo today."
 
 
 @pytest.mark.parametrize(
@@ -118,7 +100,7 @@ def test_the_history_keeps_its_order():
         ({"messages": user([{"type": "image", "source": {}}])}, r"messages\[0\].content\[0\]"),
         ({"messages": user([{"type": "tool_result"}])}, "tool_use_id is missing"),
         ({"messages": user(5)}, "content must be"),
-        ({"messages": [{"role": "assistant", "content": "So"}]}, "prefill"),
+        ({"extra_body": {"safeguards": [{}]}}, "safeguards"),
         ({"messages": user("." * CONTEXT)}, "prompt is too long"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_2025"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),

@@ -43,35 +43,6 @@ def test_a_tool_loop_whose_second_turn_hits_the_cache(remote, streamed):
     assert second.usage.input_tokens_details.cached_tokens == first.usage.total_tokens // 64 * 64
 
 
-def test_a_history_gives_the_same_prompt_as_the_chat_endpoints(remote):
-    """The two replies share their pages only if their prompts are equal."""
-    padding = "sunny" + "." * 64
-    call = {"name": "get_time", "arguments": '{"zone":1}'}
-    items = [
-        {"role": "developer", "content": [{"type": "input_text", "text": "Rules"}]},
-        {"role": "assistant", "content": "Hello"},
-        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]},
-        {
-            "type": "message",
-            "role": "assistant",
-            "content": [{"type": "output_text", "text": "So"}],
-        },
-        {"type": "function_call", "call_id": "a", **call},
-        {"type": "function_call_output", "call_id": "a", "output": padding},
-    ]
-    turn = {"content": "So", "reasoning": "Hm", "tool_calls": [{"id": "b", "function": call}]}
-    messages = [
-        {"role": "developer", "content": "Rules"},
-        {"role": "assistant", "content": "Hello"},
-        {"role": "assistant", **turn},
-        {"role": "tool", "tool_call_id": "b", "content": padding},
-    ]
-    chat = remote.ok("/v1/chat/completions", {"messages": messages})["usage"]
-    usage = remote.ok("/v1/responses", {"input": items})["usage"]
-    assert usage["input_tokens"] == chat["prompt_tokens"]
-    assert usage["input_tokens_details"]["cached_tokens"] > usage["input_tokens"] - 65
-
-
 def test_codexs_free_text_tool_in_a_namespace(remote, slow_steps, monkeypatch):
     monkeypatch.setattr("kdtree_jax.server.event_stream._HEARTBEAT_SECONDS", 0.01)
     grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
@@ -111,7 +82,7 @@ def test_the_events_are_numbered_and_end_with_their_own_items(remote, slow_steps
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"background": True}, "background"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "nothing is stored"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "is an image"),
         ({"input": 5}, "input must be"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
     ],

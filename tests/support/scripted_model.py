@@ -4,6 +4,9 @@ import json
 
 import numpy as np
 
+from kdtree_jax.config import EngineConfig
+from kdtree_jax.options import Options
+from kdtree_jax.server.model import ServedModel
 from tests.support import families, toy
 
 CONTEXT = 2048
@@ -46,6 +49,11 @@ BRANCHES = [
     ("Edit", ARGUMENTS, '{"input": "+line"}'),
     ("Sing", END_THINK, "la-"),
 ]
+
+
+def served(folder):
+    """A model as requests see it. That needs no weights and no engine."""
+    return ServedModel.read(EngineConfig.make(Options(model=folder, tensor_parallel_size=1)), ["m"])
 
 
 def write(folder):

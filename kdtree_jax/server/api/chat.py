@@ -11,7 +11,7 @@ from kdtree_jax.server.api.logprobs import Speller, scored
 from kdtree_jax.server.api.openai import ChoicesReply, SamplingBody
 from kdtree_jax.server.api.reply import Json
 from kdtree_jax.server.choice import Update
-from kdtree_jax.server.model import ServedModel
+from kdtree_jax.server.model import REASONING_FIELDS, ServedModel
 from kdtree_jax.text.transcript import Piece
 
 # Only "none" changes anything, since these models think or do not.
@@ -21,22 +21,19 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 class Thinking(Section):
     """Moonshot's switch."""
 
-    IGNORED = {"budget_tokens"}
+    IGNORED = {"budget_tokens", "effort"}
 
     type: Literal["enabled", "disabled"] = "enabled"
     keep: Literal["all"] | None = None
 
 
 class ChatBody(SamplingBody):
-    IGNORED = SamplingBody.IGNORED | {"prediction"}
+    IGNORED = SamplingBody.IGNORED | {"prediction", "verbosity"}
     NEUTRAL = SamplingBody.NEUTRAL | {
         "modalities": [["text"]],
-        "verbosity": ["medium"],
         "functions": [[]],
-        "function_call": ["none"],
+        "function_call": ["none", "auto"],
         "echo": [False],
-        "add_generation_prompt": [True],
-        "continue_final_message": [False],
         "add_special_tokens": [False],
         "include_reasoning": [True],
         "separate_reasoning": [True],
@@ -54,17 +51,22 @@ class ChatBody(SamplingBody):
     reasoning_effort: Effort | None = None
     thinking: Thinking | None = None
     chat_template_kwargs: Json = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True  # vLLM's clients turn it off to continue a turn
 
     def prepare(self, model: ServedModel) -> "ChatReply":
         if self.top_logprobs and not self.logprobs:
             raise UserError("top_logprobs needs logprobs to be true")
+        if not (self.add_generation_prompt or self.continue_final_message):
+            raise UserError("add_generation_prompt can be false only with continue_final_message")
         limit = self.max_completion_tokens
-        params = self.sampling(
+        request = self._conversation().request(
             model,
+            **self.settings(),
             max_tokens=self.max_tokens if limit is None else limit,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
-        return ChatReply(model, [self._conversation().request(model, params)], self)
+        return ChatReply(model, [request], self)
 
     def _conversation(self) -> Conversation:
         for index, tool in enumerate(self.tools or ()):
@@ -79,6 +81,7 @@ class ChatBody(SamplingBody):
             parallel_calls=self.parallel_tool_calls,
             thinking=thinking.type == "enabled" and self.reasoning_effort != "none",
             switches=keeps | self.chat_template_kwargs,
+            continues=self.continue_final_message,
         )
 
 
@@ -91,12 +94,22 @@ class ChatReply(ChoicesReply):
         super().__init__(model, requests, body)
         self._speller = Speller(model.tokenizer, as_ids=body.return_tokens_as_token_ids)
         self._calls_sent = [0] * len(self.choices)
+        # Some agents print a delta's reasoning once for each name that it has.
+        self._reasoning_fields = (model.reasoning_field,) if self.streams else REASONING_FIELDS
+
+    def opening_events(self) -> Iterator[Json]:
+        """The role has a chunk to itself: the openai package counts a first one's scores twice."""
+        for choice in self.choices:
+            [chunk] = super().events(Update(choice, Piece(), slice(0), True, None))
+            if choice.index:
+                chunk.pop("prompt_token_ids", None)  # all choices have the same
+            yield chunk
 
     def events(self, update: Update) -> Iterator[Json]:
-        """The role has a chunk to itself: the openai package counts a first one's scores twice."""
-        if update.is_first:
-            yield from super().events(Update(update.choice, Piece(), slice(0), True, None))
-        yield from super().events(update._replace(is_first=False))
+        return super().events(update._replace(is_first=False))
+
+    def no_content(self) -> Json:
+        return {"delta": {}, "logprobs": None}
 
     def content(self, update: Update) -> Json | None:
         if not (any(update.piece) or self.must_send(update)):
@@ -114,20 +127,13 @@ class ChatReply(ChoicesReply):
             chunk["prompt_token_ids"] = self.choices[0].request.prompt_ids
         return chunk
 
-    def heartbeat(self) -> str:
-        """Not a comment, on which some clients fail."""
-        waiting = [each.index for each in self.choices if each.started and not each.finished]
-        if not waiting:
-            return ""
-        return self.encode(self.chunk([{"index": waiting[0], "delta": {}, "finish_reason": None}]))
-
     def _message(self, update: Update) -> Json:
         reasoning, text, calls = update.piece
         message: Json = {"role": "assistant", "content": text} if update.is_first else {}
         if text:
             message["content"] = text
-        if reasoning:  # vLLM's name, and Moonshot's and SGLang's
-            message["reasoning"] = message["reasoning_content"] = reasoning
+        if reasoning:
+            message |= dict.fromkeys(self._reasoning_fields, reasoning)
         if calls:
             message["tool_calls"] = [past_call(c.id, c.name, c.arguments) for c in calls]
         if self.streams:

@@ -1,15 +1,17 @@
 """OpenAI's /v1/completions."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, quote
 from kdtree_jax.server.api.logprobs import Speller, scored
-from kdtree_jax.server.api.openai import ChoicesReply, SamplingBody
+from kdtree_jax.server.api.openai import ChoicesReply, SamplingBody, limit_repeats
 from kdtree_jax.server.api.reply import Json, to_json_in_pieces
 from kdtree_jax.server.api.tokens import without_leading_ids
 from kdtree_jax.server.choice import Update
 from kdtree_jax.server.model import ServedModel
+from kdtree_jax.text.messages import mend_unicode
 
 MAX_OUTPUTS = 2048  # prompts times n
 
@@ -28,22 +30,26 @@ class CompletionBody(SamplingBody):
         wants_scores = self.logprobs is not None and self.logprobs is not False
         # An echo alone is the one thing that needs no new token.
         scores_prompt = self.echo and (wants_scores or self.max_tokens == 0)
-        params = self.sampling(
-            model,
+        params = model.sampling(
+            **self.settings(),
             max_tokens=self.max_tokens,
             logprobs=self.logprobs,
             prompt_logprobs=(self.logprobs or True) if scores_prompt else None,
         )
         if (count := len(prompts) * params.n) > MAX_OUTPUTS:
             raise UserError(f"prompts times n is {count:,}, and the limit is {MAX_OUTPUTS:,}")
-        requests = []
+        requests: list[Request] = []
         for index, prompt in enumerate(prompts):
             label = f"prompt {index}" if len(prompts) > 1 else "the prompt"
-            request = model.inputs.request(prompt, params, label, allow_special=True)
+            ids = model.inputs.prompt_ids(prompt, params, label, allow_special=True)
             if isinstance(prompt, str) and not self.add_special_tokens:
-                ids = without_leading_ids(model, prompt, request.prompt_ids)
-                request = model.inputs.request(ids, params, label)
-            requests.append(request)
+                ids = without_leading_ids(model, prompt, ids)
+                ids = model.inputs.prompt_ids(ids, params, label)
+            # The settings are checked, and their grammar is built, once for all the prompts.
+            first = requests[0] if requests else model.inputs.request(ids, params, label)
+            requests.append(first._replace(prompt_ids=ids))
+        if self.echo or self.return_token_ids or model.tokenizer is None:
+            limit_repeats(requests, 1 + params.prompt_top_logprobs)
         return CompletionReply(model, requests, self, prompts)
 
     def _prompts(self) -> list[Any]:
@@ -53,7 +59,7 @@ class CompletionBody(SamplingBody):
         if not all(isinstance(each, str | list) for each in prompts):
             wanted = "a string, a list of token ids, or a list of those"
             raise UserError(f"prompt must be {wanted}, got {quote(prompt)}")
-        return prompts
+        return [mend_unicode(each) if isinstance(each, str) else each for each in prompts]
 
 
 class CompletionReply(ChoicesReply):
@@ -69,6 +75,13 @@ class CompletionReply(ChoicesReply):
         self._echo = body.echo
         echoes = [self._as_text(prompt) if body.echo else "" for prompt in prompts]
         self._echoes = [echo for echo in echoes for _ in range(requests[0].params.n)]
+
+    def opening_events(self) -> Iterator[Json]:
+        """None: this protocol has no such event, and load tests time a stream's first chunk."""
+        return iter(())
+
+    def no_content(self) -> Json:
+        return {"text": "", "logprobs": None}
 
     def content(self, update: Update) -> Json | None:
         choice = update.choice

@@ -1,12 +1,14 @@
 """The one form that all three chat endpoints are translated into."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
+from kdtree_jax.fields import Fields
 from kdtree_jax.server.api.reply import Json
 from kdtree_jax.server.model import ServedModel
+from kdtree_jax.text.chat import template_switches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,17 +21,21 @@ class Conversation:
     parallel_calls: bool = True
     thinking: bool = True
     switches: Json = field(default_factory=dict)  # chat_template_kwargs
+    continues: bool = False  # continue_final_message
 
-    def request(self, model: ServedModel, params: SamplingParams) -> Request:
+    def request(self, model: ServedModel, **settings: Any) -> Request:
+        """`settings` are those of `ServedModel.sampling`."""
         model.require_template()
+        thinks = template_switches(self.thinking, self.switches)["thinking"]
         return model.inputs.chat_request(
             self.messages,
-            params,
+            model.sampling(thinking=thinks, **settings),
             self.thinking,
             tools=self.tools or None,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_calls,
             chat_template_kwargs=self.switches,
+            continue_final_message=self.continues,
         )
 
     def token_ids(self, model: ServedModel, *, add_generation_prompt: bool = True) -> list[int]:
@@ -38,9 +44,15 @@ class Conversation:
             self.messages,
             thinking=self.thinking,
             add_generation_prompt=add_generation_prompt,
+            continue_final_message=self.continues,
             tools=self.tools or None,
             chat_template_kwargs=self.switches,
         )
+
+
+def each_object(name: str, items: Any) -> Iterator[Fields]:
+    """For lists whose items come in many types, with fields that clients keep adding to."""
+    return Fields({name: items}, "the body").each_section(name)
 
 
 def function_tool(name: str, description: str | None, parameters: Any, strict: Any = None) -> Json:
@@ -52,5 +64,9 @@ def named_choice(name: str) -> Json:
     return {"type": "function", "function": {"name": name}}
 
 
-def past_call(call_id: str, name: str, arguments: str | Json) -> Json:
+def past_call(call_id: str | None, name: str, arguments: str | Json) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def past_result(call_id: str | None, text: str, **fields: Any) -> Json:
+    return {"role": "tool", "tool_call_id": call_id, "content": text, **fields}

@@ -28,10 +28,12 @@ class MessagesReply(Reply):
         ]
         return self._message | {"content": content, "usage": self._usage(), **self._stop(update)}
 
+    def opening_events(self) -> Iterator[Json]:
+        """The cached tokens are not known yet. The last event has the whole usage."""
+        yield {"type": "message_start", "message": self._message | {"usage": self._usage()}}
+
     def events(self, update: Update) -> Iterator[Json]:
         reasoning, text, calls = update.piece
-        if update.is_first:
-            yield {"type": "message_start", "message": self._message | {"usage": self._usage()}}
         if reasoning:
             if self._open != "thinking":
                 yield from self._start_block({"type": "thinking", "thinking": "", "signature": ""})

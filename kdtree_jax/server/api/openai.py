@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, require_int
 from kdtree_jax.server.api.body import Body, Section
@@ -17,10 +16,13 @@ from kdtree_jax.server.model import ServedModel
 from kdtree_jax.text.grammar.response_format import schema_of
 
 MAX_N = 128
+MAX_REPEATED = 1_000_000  # ids and scores of a prompt, summed over its samples after the first
 LABELS = {
     *("user", "metadata", "store", "safety_identifier", "service_tier", "request_id"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
 }
+# SGLang's and vLLM's fields that their routers add to every request.
+ROUTERS_DEFAULTS: dict[str, list[Any]] = {"priority": [0], "return_hidden_states": [False]}
 _SAME_NAMES = {
     *("temperature", "top_p", "top_k", "min_p", "stop_token_ids", "ignore_eos", "min_tokens"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "cache_salt"),
@@ -45,7 +47,7 @@ class SamplingBody(Body):
     """`SamplingParams` checks the values of the fields that are `Any` here."""
 
     IGNORED = LABELS
-    NEUTRAL = {
+    NEUTRAL = ROUTERS_DEFAULTS | {
         "best_of": [1],
         "use_beam_search": [False],
         "length_penalty": [1],
@@ -53,7 +55,6 @@ class SamplingBody(Body):
         "no_stop_trim": [False],
         "skip_special_tokens": [False, True],
         "spaces_between_special_tokens": [False, True],
-        "priority": [0],
         "bad_words": [[]],
     }
 
@@ -82,15 +83,15 @@ class SamplingBody(Body):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
-    def sampling(self, model: ServedModel, **settings: Any) -> SamplingParams:
-        return model.sampling(
+    def settings(self) -> Json:
+        """Arguments of `ServedModel.sampling`."""
+        return {
             **{name: getattr(self, name) for name in _SAME_NAMES},
             **self._constraint(),
-            **settings,
-            n=require_int("n", self.n, 1, MAX_N),
-            seed=self._seed(),
-            stop=None if self.stop == "" else self.stop,
-        )
+            "n": require_int("n", self.n, 1, MAX_N),
+            "seed": self._seed(),
+            "stop": None if self.stop == "" else self.stop,
+        }
 
     def _seed(self) -> int | None:
         """OpenAI's seeds are signed, and vLLM takes -1 for none."""
@@ -109,6 +110,16 @@ class SamplingBody(Body):
         if len(given) > 1:
             raise UserError("give only one of response_format, structured_outputs and regex")
         return dict(given)
+
+
+def limit_repeats(requests: list[Request], values_a_token: int) -> None:
+    """For a reply that gives each prompt again with each of its samples."""
+    repeats = sum(len(request.prompt_ids) * (request.params.n - 1) for request in requests)
+    if (count := repeats * values_a_token) > MAX_REPEATED:
+        raise UserError(
+            f"the reply would repeat {count:,} ids and scores of the prompt for its samples, and "
+            f"the limit is {MAX_REPEATED:,}; lower n, or leave out echo and return_token_ids"
+        )
 
 
 class ChoicesReply(Reply):
@@ -131,12 +142,22 @@ class ChoicesReply(Reply):
     def content(self, update: Update) -> Json | None:
         """A choice's own fields, or None if they would say nothing."""
 
+    @abstractmethod
+    def no_content(self) -> Json:
+        """A choice's own fields in a chunk that adds nothing."""
+
     def events(self, update: Update) -> Iterator[Json]:
         if (choice := self._choice(update)) is not None:
-            chunk = self.chunk([choice], is_first=update.is_first)
-            if self._options.include_usage:
-                chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
-            yield chunk
+            yield self._stream_chunk(choice, is_first=update.is_first)
+
+    def empty_chunk(self) -> Json:
+        index = next((choice.index for choice in self.choices if not choice.finished), 0)
+        choice = {"index": index, **self.no_content(), "finish_reason": None}
+        return self._stream_chunk(choice | ({"token_ids": []} if self.gives_ids else {}))
+
+    def heartbeat(self) -> str:
+        is_over = all(choice.finished for choice in self.choices)
+        return "" if is_over else self.encode(self.empty_chunk())
 
     def chunk(self, choices: list[Any], *, is_first: bool = False) -> Json:
         return {**self._head, "choices": choices}
@@ -155,6 +176,12 @@ class ChoicesReply(Reply):
     def whole(self, updates: list[Update]) -> Json:
         choices = list(map(self._choice, updates))
         return self.chunk(choices, is_first=True) | {"usage": self._usage()}
+
+    def _stream_chunk(self, choice: Json, *, is_first: bool = False) -> Json:
+        chunk = self.chunk([choice], is_first=is_first)
+        if self._options.include_usage:
+            chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
+        return chunk
 
     def _choice(self, update: Update) -> Json | None:
         if (content := self.content(update)) is None:

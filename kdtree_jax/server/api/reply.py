@@ -44,9 +44,17 @@ class Reply(ABC):
         self.created = int(time.time())
         self.choices = make_choices(requests, model.tokenizer)
         self.is_bulky = bool(requests[0].params.logprobs)  # so rendering it may take long
+        self._is_open = False
+
+    def opening(self) -> str:
+        """What starts the stream, before the engine has begun. A second call gives nothing."""
+        events = () if self._is_open else self.opening_events()
+        self._is_open = True
+        return "".join(map(self.encode, events))
 
     def render(self, updates: list[Update]) -> str:
-        return "".join(self.encode(event) for update in updates for event in self.events(update))
+        events = (event for update in updates for event in self.events(update))
+        return self.opening() + "".join(map(self.encode, events))
 
     def encode(self, event: Json) -> str:
         return f"event: {event['type']}\ndata: {to_json(event)}\n\n"
@@ -54,9 +62,12 @@ class Reply(ABC):
     def ending(self) -> str:
         return ""
 
+    @abstractmethod
     def heartbeat(self) -> str:
-        """Something that adds nothing."""
-        return ""
+        """An event that adds nothing. Not a comment, on which some clients fail."""
+
+    @abstractmethod
+    def opening_events(self) -> Iterable[Json]: ...
 
     @abstractmethod
     def events(self, update: Update) -> Iterable[Json]: ...

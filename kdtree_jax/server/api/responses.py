@@ -4,24 +4,28 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from kdtree_jax.errors import UserError, quote
-from kdtree_jax.fields import Fields
-from kdtree_jax.server.api.body import Body, Section, objects, text_of
+from kdtree_jax.errors import UserError
+from kdtree_jax.server.api.body import Body, Section
 from kdtree_jax.server.api.chat import Effort
-from kdtree_jax.server.api.conversation import Conversation, named_choice
-from kdtree_jax.server.api.openai import LABELS
-from kdtree_jax.server.api.reply import Json
+from kdtree_jax.server.api.conversation import Conversation
+from kdtree_jax.server.api.openai import LABELS, ROUTERS_DEFAULTS
+from kdtree_jax.server.api.reply import Json, to_json
+from kdtree_jax.server.api.responses_history import History
 from kdtree_jax.server.api.responses_reply import ResponsesReply
-from kdtree_jax.server.api.responses_tools import Toolbox, call_of, function_name
+from kdtree_jax.server.api.responses_tools import Toolbox
 from kdtree_jax.server.model import ServedModel
 
-_TEXT = "input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"
+_SAME_NAMES = {
+    *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "cache_salt"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+}
 
 
 class Reasoning(Section):
-    IGNORED = {"summary", "generate_summary"}
+    IGNORED = {"summary", "generate_summary", "mode", "experimental"}
 
     effort: Effort | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
 class TextFormat(Section):
@@ -31,9 +35,13 @@ class TextFormat(Section):
     json_schema: Json | None = Field(default=None, alias="schema")
 
     def as_schema(self) -> Json | None:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise UserError("text.format needs a schema exactly if its type is json_schema")
-        return {"type": "object"} if self.type == "json_object" else self.json_schema
+        if self.json_schema is not None and self.type == "text":
+            raise UserError("text.format has a schema, so its type must be json_schema")
+        if self.json_schema is None and self.type == "json_schema":
+            raise UserError("text.format has the type json_schema, so it needs a schema")
+        if self.json_schema is None and self.type == "json_object":
+            return {"type": "object"}
+        return self.json_schema
 
 
 class Text(Section):
@@ -43,17 +51,18 @@ class Text(Section):
 
 
 class ResponsesBody(Body):
-    IGNORED = LABELS - {"metadata"} | {"client_metadata", "stream_options", "max_tool_calls"}
-    NEUTRAL = {
+    IGNORED = LABELS - {"metadata"} | {
+        *("client_metadata", "stream_options", "max_tool_calls", "access_programs", "image"),
+        *("background_options", "storage_routing", "truncation", "context_management"),
+    }
+    NEUTRAL = ROUTERS_DEFAULTS | {
         "previous_response_id": [],
         "conversation": [],
         "background": [False],
-        "truncation": ["disabled"],
         "top_logprobs": [0],
-        "context_management": [[]],
     }
 
-    input: Any
+    input: Any = []
     instructions: str | None = None
     stream: bool = False
     tools: list[Any] = []
@@ -61,35 +70,49 @@ class ResponsesBody(Body):
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
     text: Text = Text()
-    # The reasoning comes as plain text, which a client can send back just as well.
-    include: list[Literal["reasoning.encrypted_content"]] = []
+    # Most name parts of items that we never write. The reasoning is always there, as plain text.
+    include: list[str] = []
     metadata: dict[str, str] = {}
     max_output_tokens: Any = None
     temperature: Any = None
     top_p: Any = None
     top_k: Any = None
+    min_p: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    repetition_penalty: Any = None
+    stop: Any = None
     seed: Any = None
     cache_salt: Any = None
     chat_template_kwargs: Json = {}
 
     def prepare(self, model: ServedModel) -> ResponsesReply:
+        if "message.output_text.logprobs" in self.include:
+            raise UserError("include cannot have logprobs; chat completions give them")
         toolbox = Toolbox(self.tools)
+        history = History(self.input, toolbox)
+        if not (turns := history.turns()) and not self.instructions:
+            raise UserError("input is required, with at least one message")
+        # A configuration_update is checked as the request's own fields are.
+        updated = self.parse(to_json(history.settings).encode())
+        effort = updated.reasoning.effort or self.reasoning.effort
+        text = updated.text if "text" in history.settings else self.text
+        tool_choice = toolbox.choice(self.tool_choice)
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        keeps = {"preserve_thinking": True} if self.reasoning.context == "all_turns" else {}
         conversation = Conversation(
-            messages=self._messages(),
-            tools=toolbox.functions,
-            tool_choice=self._tool_choice(),
+            messages=[*system, *turns],
+            tools=toolbox.functions(),
+            tool_choice=tool_choice,
             parallel_calls=self.parallel_tool_calls,
-            thinking=self.reasoning.effort != "none",
-            switches=self.chat_template_kwargs,
+            thinking=effort != "none",
+            switches=keeps | self.chat_template_kwargs,
         )
-        params = model.sampling(
+        request = conversation.request(
+            model,
+            **{name: getattr(self, name) for name in _SAME_NAMES},
             max_tokens=self.max_output_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            seed=self.seed,
-            cache_salt=self.cache_salt,
-            json_schema=self.text.format.as_schema(),
+            json_schema=text.format.as_schema(),
         )
         repeated = {
             "instructions": self.instructions,
@@ -98,55 +121,7 @@ class ResponsesBody(Body):
             "parallel_tool_calls": self.parallel_tool_calls,
             "metadata": self.metadata,
             "max_output_tokens": self.max_output_tokens,
-            "temperature": params.temperature,
-            "top_p": params.top_p,
+            "temperature": request.params.temperature,
+            "top_p": request.params.top_p,
         }
-        request = conversation.request(model, params)
         return ResponsesReply(model, request, toolbox, repeated, streams=self.stream)
-
-    def _messages(self) -> list[Json]:
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        if isinstance(self.input, str):
-            return [*messages, {"role": "user", "content": self.input}]
-        for item in objects("input", self.input):
-            _add_item(messages, item)
-        return messages
-
-    def _tool_choice(self) -> Any:
-        if not isinstance(self.tool_choice, dict):
-            return self.tool_choice
-        choice = Fields(self.tool_choice, "the body", "tool_choice.")
-        if (kind := choice.string("type")) not in ("function", "custom"):
-            raise choice.error("type", f"must be function or custom, got {quote(kind)}")
-        return named_choice(function_name(choice))
-
-
-def _add_item(messages: list[Json], item: Fields) -> None:
-    """A thought, a text and calls are items of their own here, but one turn to the model."""
-    match item.string("type", "message"):
-        case "message" if item.string("role") != "assistant":
-            text = text_of(item, "content", _TEXT)
-            messages.append({"role": item.string("role"), "content": text})
-        case "message":
-            _assistant_turn(messages, for_text=True)["content"] += text_of(item, "content", _TEXT)
-        case "reasoning":
-            if thought := text_of(item, "content", _TEXT) or text_of(item, "summary", _TEXT):
-                _assistant_turn(messages, for_text=True)["reasoning"] += thought
-        case "function_call" | "custom_tool_call":
-            _assistant_turn(messages)["tool_calls"].append(call_of(item))
-        case "function_call_output" | "custom_tool_call_output":
-            text = text_of(item, "output", _TEXT)
-            call_id = item.string("call_id")
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
-        case "item_reference":
-            raise item.error("type", "is item_reference, but nothing is stored; send the item")
-        case kind:
-            raise item.error("type", f"is {quote(kind)}, which is not supported")
-
-
-def _assistant_turn(messages: list[Json], *, for_text: bool = False) -> Json:
-    """The last turn, or a new one. A turn with calls stays open, so its results can follow it."""
-    last = messages[-1] if messages else {}
-    if last.get("role") != "assistant" or (for_text and last["content"] and not last["tool_calls"]):
-        messages.append({"role": "assistant", "content": "", "reasoning": "", "tool_calls": []})
-    return messages[-1]

@@ -43,7 +43,6 @@ class ResponsesReply(Reply):
         super().__init__(model, [request], streams=streams)
         self._toolbox = toolbox
         self._numbers = count()
-        self._is_announced = False
         self._items: list[Json] = []  # that are done
         self._item: Json = {}  # that is open
         self._text_type: str | None = None
@@ -66,9 +65,12 @@ class ResponsesReply(Reply):
         *_, last = self.events(*updates)
         return last["response"]
 
+    def opening_events(self) -> Iterator[Json]:
+        yield self._event("created", response=self._response)
+        yield self._event("in_progress", response=self._response)
+
     def events(self, update: Update) -> Iterator[Json]:
         reasoning, text, calls = update.piece
-        yield from self._announce()
         yield from self._add_text("reasoning_text", reasoning)
         yield from self._add_text("output_text", text)
         for call in calls:
@@ -86,16 +88,10 @@ class ResponsesReply(Reply):
     def failure(self, error: HttpError) -> str:
         """The openai package raises on the first of these, and Codex reads the second."""
         problem = {"code": "server_error", "message": error.message}
-        events = list(self._announce())
+        opening = self.opening()
         flat = {"type": "error", "sequence_number": next(self._numbers), "param": None, **problem}
-        events += [flat | error.as_openai(), self._end("failed", error=problem)]
-        return "".join(map(self.encode, events))
-
-    def _announce(self) -> Iterator[Json]:
-        if not self._is_announced:
-            self._is_announced = True
-            yield self._event("created", response=self._response)
-            yield self._event("in_progress", response=self._response)
+        events = [flat | error.as_openai(), self._end("failed", error=problem)]
+        return opening + "".join(map(self.encode, events))
 
     def _add_text(self, text_type: str, text: str) -> Iterator[Json]:
         if not text:
@@ -123,6 +119,10 @@ class ResponsesReply(Reply):
 
     def _add_call(self, call: ToolCall) -> Iterator[Json]:
         item = self._toolbox.item(call)
+        if item["type"] == "tool_search_call":  # it has no events of its own
+            yield from self._open_item("tsc_", item)
+            yield self._close_item({"status": "completed"})
+            return
         prefix, field, event = _CALLS[item["type"]]
         whole = {field: item[field]}
         yield from self._open_item(prefix, item | {field: ""})

@@ -9,16 +9,16 @@ from kdtree_jax.server.api.logprobs import Speller
 from kdtree_jax.server.api.reply import Json
 from kdtree_jax.server.model import ServedModel
 from kdtree_jax.text.files import describe_tokenizer
+from kdtree_jax.text.messages import mend_unicode
 
 
 class TokenizeBody(Body):
-    NEUTRAL = {"continue_final_message": [False]}
-
     prompt: str | None = None
     add_special_tokens: bool = True  # for a prompt. A template has its own
     messages: list[Any] | None = None
     tools: list[Any] | None = None
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
     chat_template_kwargs: Json = {}
     return_token_strs: bool = False
 
@@ -34,12 +34,17 @@ class TokenizeBody(Body):
 
     def _token_ids(self, model: ServedModel) -> list[int]:
         if self.prompt is not None and self.messages is None:
-            ids = model.inputs.require_tokenizer().encode(self.prompt, allow_special=True)
+            ids = model.inputs.require_tokenizer().encode(
+                mend_unicode(self.prompt), allow_special=True
+            )
             return ids if self.add_special_tokens else without_leading_ids(model, self.prompt, ids)
         if self.prompt is not None or self.messages is None:
             raise UserError("give exactly one of prompt and messages")
         conversation = Conversation(
-            messages=self.messages, tools=self.tools, switches=self.chat_template_kwargs
+            messages=self.messages,
+            tools=self.tools,
+            switches=self.chat_template_kwargs,
+            continues=self.continue_final_message,
         )
         return conversation.token_ids(model, add_generation_prompt=self.add_generation_prompt)
 
