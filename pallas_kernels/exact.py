@@ -17,6 +17,19 @@ def rms_norm(
     return normed.astype(x.dtype) * gain
 
 
+def rotate(
+    x: Float[Array, "B Q heads dim"], turns: Float32[Array, "B Q dim"], *, interleaved: bool
+) -> Float[Array, "B Q heads dim"]:
+    """RoPE, given each pair's cosine and then each pair's sine.
+
+    Returns the pairs' first members, then their second members, whether or not x interleaves them.
+    """
+    cos, sin = jnp.split(turns[:, :, None], 2, -1)
+    first, second = (x[..., ::2], x[..., 1::2]) if interleaved else jnp.split(x, 2, -1)
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(turned, -1).astype(x.dtype)
+
+
 def sum_terms(
     terms: Float[Array, "T k hidden"], computed: Bool[Array, "T k"]
 ) -> Float32[Array, "T hidden"]:

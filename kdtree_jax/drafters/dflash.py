@@ -10,7 +10,6 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from kdtree_jax.drafters.dflash_config import DFlashConfig
 from kdtree_jax.drafters.dflash_variants import is_ignored_tensor
-from kdtree_jax.layers import fused_gqa
 from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout
 from kdtree_jax.layers.embed_head import top_log_probs
 from kdtree_jax.layers.gqa import GQA
@@ -98,12 +97,10 @@ class DFlash(nnx.Module):
             # Attention is linear in the values, so scaling its result scales every value.
             return attend(index, q, kv) * self.config.value_scale, None
 
-        stream = Stream(x)
+        stream = Stream.of(x)
         for index, layer in enumerate(self.layers):
-            stream, _ = fused_gqa.run_where_it_fits(
-                layer, stream, positions, partial(scaled, index)
-            )
-        return self.norm(stream.total())
+            stream, _ = layer(stream, positions, partial(scaled, index))
+        return self.norm(stream.states(positions.shape))
 
     def cache_layout(self) -> CacheLayout:
         return self.config.attention.cache_layout(len(self.config.layers), self.runtime)

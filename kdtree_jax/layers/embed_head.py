@@ -12,9 +12,9 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
-from kdtree_jax.layers.linear import matmul
 from kdtree_jax.layers.parameter import Role, declare
 from kdtree_jax.layers.runtime import Runtime
+from pallas_kernels.matmul import matmul
 from pallas_kernels.top_logits import top_logits
 
 

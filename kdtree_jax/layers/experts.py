@@ -1,12 +1,10 @@
 """The routed experts' weights. They stay packed."""
 
 from flax import nnx
-from jaxtyping import Array, Float, Float32, Int32
 
 from kdtree_jax.layers.parameter import declare
-from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.sharding import Axes
-from pallas_kernels.experts import Matrices, routed_experts
+from pallas_kernels.experts import Matrices
 from pallas_kernels.experts.packing import GROUP, PER_WORD, Packed
 
 
@@ -34,24 +32,10 @@ class StackedLinear(nnx.Module):
 
 
 class Experts(nnx.Module):
-    def __init__(
-        self, count: int, hidden: int, width: int, runtime: Runtime, *, packed: bool
-    ) -> None:
-        self.runtime = runtime
-        dtype = runtime.dtype
+    def __init__(self, count: int, hidden: int, width: int, dtype: str, *, packed: bool) -> None:
         self.gate_proj = StackedLinear((count, width, hidden), ("ffn", None), dtype, packed=packed)
         self.up_proj = StackedLinear((count, width, hidden), ("ffn", None), dtype, packed=packed)
         self.down_proj = StackedLinear((count, hidden, width), (None, "ffn"), dtype, packed=packed)
-
-    def __call__(
-        self,
-        x: Float[Array, "T hidden"],
-        expert_ids: Int32[Array, "T k"],
-        weights: Float32[Array, "T k"],
-    ) -> Float32[Array, "T hidden"]:
-        """This shard's part of each token's weighted sum. The caller all-reduces it."""
-        backend = self.runtime.kernel_backend
-        return routed_experts(x, expert_ids, weights, *self.matrices(), backend=backend)
 
     def matrices(self) -> tuple[Matrices, Matrices, Matrices]:
         return self.gate_proj.matrices(), self.up_proj.matrices(), self.down_proj.matrices()

@@ -1,6 +1,5 @@
 """The projections of grouped-query attention, with or without a norm on queries and keys."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -15,8 +14,11 @@ from kdtree_jax.layers.linear import Linear, RMSNorm
 from kdtree_jax.layers.prepare import JoinedLinear
 from kdtree_jax.layers.rope import Rope
 from kdtree_jax.layers.runtime import Runtime
+from kdtree_jax.layers.stream import Stream, into_attention
 from pallas_kernels.attention import attention_backend
 from pallas_kernels.attention.geometry import Geometry
+from pallas_kernels.backends import Backend
+from pallas_kernels.matmul import RowBlocks, matmul_blocks
 
 
 @dataclass(frozen=True)
@@ -83,50 +85,55 @@ class GQA(nnx.Module):
             self.q_norm = RMSNorm(config.head_dim, config.norm_eps, dtype)
             self.k_norm = RMSNorm(config.head_dim, config.norm_eps, dtype)
 
-    def project(self, x: Float[Array, "B Q hidden"]) -> list[Float[Array, "B Q _"]]:
-        return [self.q_proj(x), self.k_proj(x), self.v_proj(x)]
+    def attention_inputs(
+        self, norm: RMSNorm, stream: Stream, positions: Int32[Array, "B Q"], backend: Backend
+    ) -> tuple[Float[Array, "T hidden"], Float[Array, "B Q heads dim"], Float[Array, "B Q width"]]:
+        """The stream's total, the queries and the cache entries."""
+        totals, products = zip(
+            *(into_attention(norm, stream, matrix, backend) for matrix in self.input_matrices()),
+            strict=True,
+        )
+        q_width = self.o_proj.weight.shape[1]
+        q, kv = jnp.split(jnp.concatenate(products, -1), [q_width], -1)
+        q = q.reshape(*positions.shape, -1, self.config.head_dim)
+        q = self.config.rope.rotate(self.q_norm(q) if self.config.qk_norm else q, positions)
+        return totals[-1], q, self._entries(kv, positions)
 
     def kv(
         self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"]
     ) -> Float[Array, "B Q width"]:
-        """Cache entries: for each of this shard's key-value heads, its key and then its value."""
-        return self._entries(self.k_proj(x), self.v_proj(x), positions)
+        """The cache entries of states that have no queries. It needs `reads_context`."""
+        _, keys_and_values = self.input_matrices()
+        return self._entries(matmul_blocks(x, keys_and_values), positions)
 
-    def attention_inputs(
-        self, projected: Sequence[Float[Array, "B Q _"]], positions: Int32[Array, "B Q"]
-    ) -> tuple[Float[Array, "B Q heads head_dim"], Float[Array, "B Q width"]]:
-        """The queries and the cache entries, from the results of `project`."""
-        q, k, v = projected
-        q = self._heads(q)
-        q = self.config.rope.rotate(self.q_norm(q) if self.config.qk_norm else q, positions)
-        return q, self._entries(k, v, positions)
+    def input_matrices(self) -> list[RowBlocks]:
+        return [[linear.weight[...] for linear in group] for group in self.input_groups()]
 
-    def output(self, mixed: Float[Array, "B Q heads head_dim"]) -> Float[Array, "B Q hidden"]:
-        """This shard's part of the sum. The caller all-reduces it."""
-        return self.o_proj(mixed.reshape(*mixed.shape[:2], -1))
+    def input_groups(self) -> list[list[Linear]]:
+        """The projections that always run together."""
+        q, k, v = self.q_proj, self.k_proj, self.v_proj
+        return [[q], [k, v]] if self.reads_context else [[q, k, v]]
 
     def prepared(self, mesh: Mesh) -> "PreparedGQA":
         return PreparedGQA(self, mesh)
 
     def _entries(
-        self,
-        k: Float[Array, "B Q kv_width"],
-        v: Float[Array, "B Q kv_width"],
-        positions: Int32[Array, "B Q"],
+        self, keys_and_values: Float[Array, "... 2*kv_width"], positions: Int32[Array, "B Q"]
     ) -> Float[Array, "B Q width"]:
+        """For each of this shard's key-value heads, its key and then its value."""
         config = self.config
         shards = self.runtime.shards
-        k = self._heads(k)
+        k, v = (
+            half.reshape(*positions.shape, -1, config.head_dim)
+            for half in jnp.split(keys_and_values, 2, -1)
+        )
         keys = config.rope.rotate(self.k_norm(k) if config.qk_norm else k, positions)
-        kv = jnp.concatenate([keys, self._heads(v)], -1)
+        kv = jnp.concatenate([keys, v], -1)
         if not self.splits_kv:
             count = config.kv_heads_per_shard(shards)
             copies = self.runtime.shard_index() * count + lax.iota(jnp.int32, count)
             kv = kv[:, :, copies * config.kv_heads // (count * shards)]
         return kv.reshape(*kv.shape[:2], -1)
-
-    def _heads(self, x: Float[Array, "B Q width"]) -> Float[Array, "B Q heads head_dim"]:
-        return x.reshape(*x.shape[:2], -1, self.config.head_dim)
 
 
 class PreparedGQA(GQA):
@@ -136,19 +143,11 @@ class PreparedGQA(GQA):
         self.config = source.config
         self.runtime = source.runtime
         self.splits_kv = source.splits_kv
-        q, k, v = source.q_proj, source.k_proj, source.v_proj
-        groups = [[q], [k, v]] if source.reads_context else [[q, k, v]]
-        self.joined = nnx.List(JoinedLinear(group, mesh) for group in groups)
+        self.joined = nnx.List(JoinedLinear(group, mesh) for group in source.input_groups())
         self.o_proj = source.o_proj
         if self.config.qk_norm:
             self.q_norm = source.q_norm
             self.k_norm = source.k_norm
 
-    def project(self, x: Float[Array, "B Q hidden"]) -> list[Float[Array, "B Q _"]]:
-        return [part for joined in self.joined for part in joined(x)]
-
-    def kv(
-        self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"]
-    ) -> Float[Array, "B Q width"]:
-        *_, k, v = self.joined[-1](x)
-        return self._entries(k, v, positions)
+    def input_matrices(self) -> list[RowBlocks]:
+        return [[joined.weight[...]] for joined in self.joined]

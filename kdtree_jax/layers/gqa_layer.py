@@ -2,12 +2,19 @@
 
 from collections.abc import Callable
 
+import jax
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
 from kdtree_jax.layers.feed_forward import FeedForward
 from kdtree_jax.layers.gqa import GQA
 from kdtree_jax.layers.linear import RMSNorm
+from kdtree_jax.layers.stream import Stream, fusing_backend, out_of_block
+from pallas_kernels.backends import Backend
+
+# The largest that the kernels were tuned on: gate and up of Kimi's dense layer, on one GPU of
+# eight. A larger product is bound by bandwidth, so a launch less gains little over cuBLAS.
+_LARGEST_MATRIX = 4608 * 7168
 
 # (queries, the tokens' keys and values) -> the mixed values, and whatever else the model keeps.
 type Attend[Kept] = Callable[
@@ -24,14 +31,18 @@ class GQALayer(nnx.Module):
         self.input_layernorm = RMSNorm(hidden, eps, dtype)
         self.self_attn = attention
         self.post_attention_layernorm = RMSNorm(hidden, eps, dtype)
-        self.mlp = FeedForward(hidden, ffn_width, dtype)
+        self.mlp = FeedForward(hidden, ffn_width, self.runtime)
 
     def __call__[Kept](
-        self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"], attend: Attend[Kept]
-    ) -> tuple[Float[Array, "B Q hidden"], Kept]:
+        self, stream: Stream, positions: Int32[Array, "B Q"], attend: Attend[Kept]
+    ) -> tuple[Stream, Kept]:
         attention = self.self_attn
-        projected = attention.project(self.input_layernorm(x))
-        mixed, kept = attend(*attention.attention_inputs(projected, positions))
-        x += self.runtime.all_reduce(attention.output(mixed))
-        x += self.runtime.all_reduce(self.mlp(self.post_attention_layernorm(x)))
-        return x, kept
+        backend = self.backend(positions.size)
+        x, q, kv = attention.attention_inputs(self.input_layernorm, stream, positions, backend)
+        mixed, kept = attend(q, kv)
+        stream = out_of_block(x, mixed, attention.o_proj, self.runtime, backend)
+        return self.mlp(self.post_attention_layernorm, stream, backend), kept
+
+    def backend(self, tokens: int) -> Backend:
+        tuned = max(weight.size for weight in jax.tree.leaves(self)) <= _LARGEST_MATRIX
+        return fusing_backend(self, tokens) if tuned else "xla"

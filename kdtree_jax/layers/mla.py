@@ -11,14 +11,19 @@ from jaxtyping import Array, Float, Int32
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers import context_parallel
 from kdtree_jax.layers.cache import AttentionMetadata, Pages
-from kdtree_jax.layers.linear import Linear, RMSNorm, einsum
+from kdtree_jax.layers.linear import Linear, RMSNorm
 from kdtree_jax.layers.parameter import sharding_of
 from kdtree_jax.layers.prepare import JoinedLinear, parameter_of
 from kdtree_jax.layers.rope import Rope
 from kdtree_jax.layers.runtime import Runtime
-from pallas_kernels import expanded, verify_attention
+from kdtree_jax.layers.stream import Stream, after_norm, into_attention, out_of_block
+from pallas_kernels import expanded
+from pallas_kernels.absorb import absorb
+from pallas_kernels.absorb.xla import Absorbed
 from pallas_kernels.attention.geometry import Geometry
-from pallas_kernels.backends import may_use_mosaic
+from pallas_kernels.attention.latent import latent_attention
+from pallas_kernels.backends import Backend, may_use_mosaic
+from pallas_kernels.matmul import RowBlocks
 
 # For the keys and for the values. Each has the columns that its product sums over last.
 UpProjections = tuple[Float[Array, "heads kv_rank plain"], Float[Array, "heads value kv_rank"]]
@@ -81,59 +86,87 @@ class MLA(nnx.Module):
         self.o_proj = Linear(config.heads * config.value_dim, hidden, dtype, (None, "heads"))
 
     def __call__(
-        self, x: Float[Array, "B Q hidden"], pages: Pages, metadata: AttentionMetadata
-    ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"], Pages]:
-        """Returns this shard's part of the output, the tokens' cache entries and the pages."""
-        config = self.config
-        q, q_rotary, latent, key = self.queries_and_latents(x, metadata.positions)
-        kv = jnp.concatenate([latent, key], -1)
-        pages = metadata.write_ahead(pages, kv)
-        key_up, value_up = self.up_projections()
-        prompt = self._prompt_to_expand(metadata, len(key_up))
-        if prompt is not None:
-            metadata = metadata._replace(lengths=jnp.where(prompt.starts < 0, metadata.lengths, 0))
-        absorbed = einsum("bqhd,hcd->hbqc", q[..., : config.plain_dim], key_up)
-        absorbed = jnp.concatenate([jnp.moveaxis(absorbed, 0, 2), q_rotary], -1)
-        values = self.absorbed_attention(absorbed, kv, pages, metadata, value_up)
-        if prompt is not None:  # its tiles saw no context above
-            q = jnp.concatenate([q[..., : config.plain_dim], q_rotary], -1)
-            ours = expanded.expanded_attention(
-                q, pages, *prompt, key_up, value_up, scale=config.geometry.scale
-            )
-            values = jnp.where(prompt.starts[:, None, None, None] < 0, values, ours)
-        return self.o_proj(values.reshape(*x.shape[:2], -1)), kv, pages
-
-    def absorbed_attention(
         self,
-        q: Float[Array, "B Q heads width"],
-        kv: Float[Array, "B Q width"],
+        norm: RMSNorm,
+        stream: Stream,
         pages: Pages,
         metadata: AttentionMetadata,
-        value_up: Float[Array, "heads value kv_rank"],
-    ) -> Float[Array, "B Q heads value"]:
-        geometry = self.config.geometry
-        if (share := metadata.share) is not None:
-            return context_parallel.attend(q, kv, pages, share, value_up, geometry, self.runtime)
-        mixed = verify_attention(
+        backend: Backend,
+    ) -> tuple[Stream, Float[Array, "B Q width"], Pages]:
+        """Also returns the tokens' cache entries and the pages."""
+        x, q, absorbed = self.attention_inputs(norm, stream, metadata.positions, backend)
+        pages = metadata.write_ahead(pages, absorbed.entries)
+        values = self._attend(q, absorbed, pages, metadata)
+        stream = out_of_block(x, values, self.o_proj, self.runtime, backend)
+        return stream, absorbed.entries, pages
+
+    def attention_inputs(
+        self, norm: RMSNorm, stream: Stream, positions: Int32[Array, "B Q"], backend: Backend
+    ) -> tuple[Float[Array, "T hidden"], Float[Array, "B Q heads plain+rotary"], Absorbed]:
+        """The stream's total, the queries before RoPE, and what absorbed attention takes."""
+        config = self.config
+        x, compressed = into_attention(norm, stream, self.down_projections(), backend)
+        if config.q_rank is None:
+            q = compressed[:, : -config.geometry.span]
+        else:  # this reads the first `q_rank` columns
+            q_up = self.q_b_proj.weight[...]
+            low_rank = Stream(compressed)
+            q = after_norm(self.q_a_layernorm, low_rank, weight=q_up, backend=backend).product
+        q = q.reshape(*positions.shape, -1, config.plain_dim + config.rotary_dim)
+        key_up, _ = self.up_projections()
+        absorbed = absorb(
             q,
-            kv,
-            pages,
+            compressed.reshape(*positions.shape, -1),
+            self.kv_a_layernorm.weight[...],
+            key_up,
+            config.rope.turns(positions),
+            eps=self.kv_a_layernorm.eps,
+            interleaved=config.rope.interleaved,
+            backend=backend,
+        )
+        return x, q, absorbed
+
+    def _attend(
+        self,
+        q: Float[Array, "B Q heads plain+rotary"],
+        absorbed: Absorbed,
+        pages: Pages,
+        metadata: AttentionMetadata,
+    ) -> Float[Array, "B Q heads value"]:
+        config = self.config
+        geometry = config.geometry
+        key_up, value_up = self.up_projections()
+        inputs = absorbed.q, absorbed.new_rows, pages
+        if metadata.share is not None:  # never expanded, which would be for all devices' heads
+            return context_parallel.attend(
+                *inputs, metadata.share, value_up, geometry, self.runtime
+            )
+        lengths = metadata.lengths
+        prompt = self._prompt_to_expand(metadata, len(key_up))
+        if prompt is not None:  # its tiles skip their context here, and attend to it below
+            lengths = jnp.where(prompt.starts < 0, lengths, 0)
+        values = latent_attention(
+            *inputs,
             metadata.page_table,
-            metadata.lengths,
+            lengths,
             metadata.visibility,
+            value_up,
             scale=geometry.scale,
-            value_dim=geometry.value_dim,
             backend=self.runtime.kernel_backend,
         )
-        return einsum("bqhc,hdc->bqhd", mixed, value_up)
+        if prompt is None:
+            return values
+        q = jnp.concatenate([q[..., : config.plain_dim], absorbed.q[..., config.kv_rank :]], -1)
+        of_prompt = expanded.expanded_attention(
+            q, pages, *prompt, key_up, value_up, scale=geometry.scale
+        )
+        return jnp.where(prompt.starts[:, None, None, None] < 0, values, of_prompt)
 
     def _prompt_to_expand(self, metadata: AttentionMetadata, heads: int) -> expanded.Prompt | None:
         """In a large pass of packed prefill, one prompt may attend to expanded keys and values."""
         config = self.config
         tiles = len(metadata.lengths)
         if metadata.write_counts is None or tiles < expanded.LEAST_TILES:
-            return None
-        if metadata.share is not None:  # a device would expand its keys for all devices' heads
             return None
         sizes = config.kv_rank, config.plain_dim, config.rotary_dim, config.value_dim
         unsupported = expanded.why_unsupported(self.runtime.dtype, tiles, sizes)
@@ -142,30 +175,11 @@ class MLA(nnx.Module):
         context = metadata.page_table, metadata.lengths, metadata.write_counts
         return expanded.longest_prompt(*context, heads * (config.plain_dim + config.value_dim))
 
-    def queries_and_latents(
-        self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"]
-    ) -> tuple[
-        Float[Array, "B Q heads plain+rotary"],
-        Float[Array, "B Q heads rotary"],
-        Float[Array, "B Q kv_rank"],
-        Float[Array, "B Q rotary"],
-    ]:
-        """The queries before RoPE, their last part after it, the latent and the rotary key."""
-        config = self.config
-        q, latent_and_key = self.compressed(x)
-        if config.q_rank is not None:
-            q = self.q_b_proj(self.q_a_layernorm(q))
-        q = q.reshape(*x.shape[:2], -1, config.plain_dim + config.rotary_dim)
-        rotary = config.rope.rotate(q[..., config.plain_dim :], positions)
-        latent, key = jnp.split(latent_and_key, [config.kv_rank], -1)
-        key = config.rope.rotate(key[:, :, None], positions)[:, :, 0]
-        return q, rotary, self.kv_a_layernorm(latent), key
+    def down_projections(self) -> RowBlocks:
+        """To the queries or their low-rank form, and then to the latent and the rotary key."""
+        return [linear.weight[...] for linear in self.input_linears()]
 
-    def compressed(self, x: Float[Array, "B Q hidden"]) -> list[Float[Array, "B Q _"]]:
-        """The queries, or their low-rank form, and the latent with the rotary key."""
-        return [projection(x) for projection in self.input_projections()]
-
-    def input_projections(self) -> list[Linear]:
+    def input_linears(self) -> list[Linear]:
         queries = self.q_proj if self.config.q_rank is None else self.q_a_proj
         return [queries, self.kv_a_proj_with_mqa]
 
@@ -183,7 +197,7 @@ class PreparedMLA(MLA):
     def __init__(self, source: MLA, mesh: Mesh) -> None:
         self.config = source.config
         self.runtime = source.runtime
-        self.compress = JoinedLinear(source.input_projections(), mesh)
+        self.compress = JoinedLinear(source.input_linears(), mesh)
         if self.config.q_rank is not None:
             self.q_a_layernorm = source.q_a_layernorm
             self.q_b_proj = source.q_b_proj
@@ -195,8 +209,8 @@ class PreparedMLA(MLA):
             parameter_of(part, ("heads", None, None)) for part in split(joint[...], self.config)
         )
 
-    def compressed(self, x: Float[Array, "B Q hidden"]) -> list[Float[Array, "B Q _"]]:
-        return self.compress(x)
+    def down_projections(self) -> RowBlocks:
+        return [self.compress.weight[...]]
 
     def up_projections(self) -> UpProjections:
         return self.key_up[...], self.value_up[...]

@@ -7,15 +7,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32
 
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers import int4
 from kdtree_jax.layers.experts import Experts
 from kdtree_jax.layers.feed_forward import FeedForward
-from kdtree_jax.layers.linear import matmul
+from kdtree_jax.layers.linear import RMSNorm
 from kdtree_jax.layers.parameter import declare, with_values
 from kdtree_jax.layers.runtime import Runtime
+from kdtree_jax.layers.stream import Stream, after_norm
+from pallas_kernels.backends import Backend
+from pallas_kernels.experts import all_experts
 from pallas_kernels.route import route
 
 
@@ -69,12 +72,6 @@ class Router(nnx.Module):
         self.weight = declare((config.experts, hidden), "float32", (None, None))
         self.e_score_correction_bias = declare((config.experts,), "float32", (None,), "bias")
 
-    def __call__(
-        self, x: Float[Array, "T hidden"], live: Bool[Array, "T"]
-    ) -> tuple[Int32[Array, "T k"], Float32[Array, "T k"]]:
-        weight = self.weight[...]
-        return self.choose(matmul(x.astype(weight.dtype), weight, jnp.float32), live)
-
     def choose(
         self, logits: Float32[Array, "T experts"], live: Bool[Array, "T"]
     ) -> tuple[Int32[Array, "T k"], Float32[Array, "T k"]]:
@@ -116,16 +113,28 @@ def _fits_bfloat16(weight: Float32[Array, "experts hidden"]) -> Bool[Array, ""]:
 
 class MoE(nnx.Module):
     def __init__(self, hidden: int, config: MoEConfig, runtime: Runtime) -> None:
+        self.runtime = runtime
         self.gate = Router(hidden, config, runtime)
-        self.experts = Experts(config.experts, hidden, config.width, runtime, packed=config.packed)
-        shared_width = config.width * config.shared_experts
-        self.shared_experts = FeedForward(hidden, shared_width, runtime.dtype)
+        self.experts = Experts(
+            config.experts, hidden, config.width, runtime.dtype, packed=config.packed
+        )
+        self.shared_experts = FeedForward(hidden, config.width * config.shared_experts, runtime)
 
     def __call__(
-        self, x: Float[Array, "B Q hidden"], live: Bool[Array, "B Q"]
-    ) -> Float[Array, "B Q hidden"]:
-        """This shard's part of the sum. Tokens that are not `live` go to no routed expert."""
-        tokens = x.reshape(-1, x.shape[-1])
-        expert_ids, weights = self.gate(tokens, live.reshape(-1))
-        routed = self.experts(tokens, expert_ids, weights).reshape(x.shape)
-        return (routed + self.shared_experts(x)).astype(x.dtype)
+        self, norm: RMSNorm, stream: Stream, live: Bool[Array, "T"], backend: Backend
+    ) -> tuple[Stream, Int32[Array, "T k"]]:
+        """Also returns the chosen experts. Tokens that are not `live` choose none."""
+        shared = self.shared_experts
+        matrices = {"weight": self.gate.weight[...], "gate_up": shared.gate_and_up()}
+        inputs = after_norm(norm, stream, **matrices, out_dtype=jnp.float32, backend=backend)
+        expert_ids, routing_weights = self.gate.choose(inputs.product, live)
+        partial = all_experts(
+            inputs.normed,
+            expert_ids,
+            routing_weights,
+            *self.experts.matrices(),
+            inputs.activations,
+            shared.down_proj.weight[...],
+            backend=self.runtime.kernel_backend,
+        )
+        return Stream(inputs.stream, self.runtime.all_reduce(partial)), expert_ids

@@ -5,7 +5,6 @@ Checkpoints never hold that layout, because it depends on the number of devices.
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import jax
@@ -14,10 +13,10 @@ from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float
 
-from kdtree_jax.layers.linear import Linear, matmul
+from kdtree_jax.layers.linear import Linear
 from kdtree_jax.layers.parameter import Parameter, name_of, named_parameters, with_values
 from kdtree_jax.layers.runtime import per_shard
-from kdtree_jax.sharding import Axes, is_split, partition_spec
+from kdtree_jax.sharding import Axes, partition_spec
 
 
 def prepare_weights[M](model: M, mesh: Mesh, *, donate: bool = False) -> M:
@@ -81,18 +80,13 @@ def parameter_of(array: Array, axes: Axes) -> Parameter:
 
 
 class JoinedLinear(nnx.Module):
-    """Projections of one input, as one product. The first is split over devices if any is."""
+    """Projections of one input, as one matrix. The first is split over devices if any is."""
 
     def __init__(self, projections: Sequence[Linear], mesh: Mesh) -> None:
         parts = [projection.weight for projection in projections]
-        widths = [part.shape[0] // (mesh.size if is_split(part.axes) else 1) for part in parts]
         specs = tuple(partition_spec(part.axes) for part in parts)
         joined = _join([part[...] for part in parts], specs, mesh)
         self.weight = parameter_of(joined, parts[0].axes)
-        self.cuts = tuple(accumulate(widths[:-1]))
-
-    def __call__(self, x: Float[Array, "... inputs"]) -> list[Float[Array, "... _"]]:
-        return jnp.split(matmul(x, self.weight[...]), self.cuts, -1)
 
 
 @partial(jax.jit, static_argnums=(1, 2))

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers.rope_config import read_sections, scaling_kind
+from pallas_kernels.exact import rotate
 
 
 @dataclass(frozen=True)
@@ -55,19 +56,16 @@ class Rope:
             mla_score_factor=magnitude(all_dim) ** 2,
         )
 
+    def turns(self, positions: Int32[Array, "B Q"]) -> Float32[Array, "B Q dim"]:
+        """Each pair's cosine, then each pair's sine. XLA computes them once for all layers."""
+        # An elementwise product, because a GPU would run a matmul of the two in TF32.
+        angles = positions[..., None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
+        return jnp.concatenate([turn(angles) * self.amplitude for turn in (jnp.cos, jnp.sin)], -1)
+
     def rotate(
         self, x: Float[Array, "B Q heads dim"], positions: Int32[Array, "B Q"]
     ) -> Float[Array, "B Q heads dim"]:
-        """Returns the pairs' first members, then their second members, in either layout."""
-        # An elementwise product, because a GPU would run a matmul of the two in TF32.
-        angles = positions[..., None, None].astype(jnp.float32) * np.array(
-            self.frequencies, np.float32
-        )
-        cos = jnp.cos(angles) * self.amplitude
-        sin = jnp.sin(angles) * self.amplitude
-        first, second = (x[..., ::2], x[..., 1::2]) if self.interleaved else jnp.split(x, 2, -1)
-        turned = [first * cos - second * sin, second * cos + first * sin]
-        return jnp.concatenate(turned, -1).astype(x.dtype)
+        return rotate(x, self.turns(positions), interleaved=self.interleaved)
 
 
 def _original_context(config: Fields, scaling: Fields) -> int:

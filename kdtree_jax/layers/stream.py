@@ -1,48 +1,80 @@
-"""The residual stream of the fused layers, and the steps that they share."""
+"""The residual stream, and the ops by which a layer's two blocks read it and add to it.
+
+With few tokens, a layer is bound by the latency of its launches. So a block's norm is part of its
+first product's kernel, and the addition of its result waits for the next block's first kernel.
+"""
 
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from kdtree_jax.layers.linear import RMSNorm
-from pallas_kernels.backends import Backend
+from kdtree_jax.layers.linear import Linear, RMSNorm
+from kdtree_jax.layers.runtime import Runtime
+from pallas_kernels.backends import Backend, may_use_mosaic
+from pallas_kernels.exact import einsum
+from pallas_kernels.matmul import RowBlocks
 from pallas_kernels.norm_project import Projected, norm_project
 from pallas_kernels.project import project
+from pallas_kernels.thin import tiles as thin_tiles
 
-# Every block of that kernel reads all tokens. Beyond this, a norm and then cuBLAS are faster.
+# Each thread block of `norm_project` reads all tokens. Beyond this many, a norm and then one call
+# of cuBLAS make attention's inputs faster.
 _MOST_TOKENS_INTO_ATTENTION = 32
 
 
 class Stream(NamedTuple):
-    """The residual stream, with an update that has not been added yet."""
+    """A row for each token, and the last block's result, which has not been added yet."""
 
-    x: Float[Array, "B Q hidden"]
-    update: Float[Array, "B Q hidden"] | None = None
+    x: Float[Array, "T hidden"]
+    update: Float[Array, "T hidden"] | None = None
 
-    def total(self) -> Float[Array, "B Q hidden"]:
+    @classmethod
+    def of(cls, states: Float[Array, "B Q hidden"]) -> "Stream":
+        return cls(states.reshape(-1, states.shape[-1]))
+
+    def total(self) -> Float[Array, "T hidden"]:
         return self.x if self.update is None else self.x + self.update
+
+    def states(self, shape: tuple[int, ...]) -> Float[Array, "*shape hidden"]:
+        return self.total().reshape(*shape, -1)
+
+
+def fusing_backend(layer: Any, tokens: int) -> Backend:
+    """For a layer's norms and dense products: the fused kernels if all of its matrices suit them.
+
+    It is never "mosaic". A user who demands that back end still has passes of many tokens.
+    """
+    runtime = layer.runtime
+    shapes = [weight.shape for weight in jax.tree.leaves(layer) if weight.ndim == 2]
+    unsupported = thin_tiles.why_unsupported(runtime.dtype, tokens, *zip(*shapes, strict=True))
+    return "auto" if may_use_mosaic(runtime.kernel_backend, unsupported) else "xla"
 
 
 def after_norm(norm: RMSNorm, stream: Stream, **options: Any) -> Projected:
-    """The stream is in rows, [T, hidden], here and below."""
     return norm_project(stream.x, norm.weight[...], eps=norm.eps, update=stream.update, **options)
 
 
 def into_attention(
-    norm: RMSNorm, stream: Stream, weight: Float[Array, "outputs hidden"], backend: Backend
-) -> Projected:
-    few = len(stream.x) <= _MOST_TOKENS_INTO_ATTENTION
-    return after_norm(norm, stream, weight=weight, backend=backend if few else "xla")
+    norm: RMSNorm, stream: Stream, weight: RowBlocks, backend: Backend
+) -> tuple[Float[Array, "T hidden"], Float[Array, "T outputs"]]:
+    """The stream's total, and its norm's product with `weight`."""
+    if backend == "xla" or len(stream.x) <= _MOST_TOKENS_INTO_ATTENTION:
+        projected = after_norm(norm, stream, weight=weight, backend=backend)
+        return projected.stream, projected.product
+    # The XLA twin would split this product, and its sum cannot fold into the kernel that follows.
+    x = stream.total()
+    return x, einsum("ti,oi->to", norm(x), jnp.concatenate(weight), preferred_element_type=x.dtype)
 
 
-def dense_feed_forward(layer: Any, stream: Stream) -> Stream:
-    """The second half of a layer whose `mlp` is a `PreparedFeedForward`."""
-    backend = layer.runtime.kernel_backend
-    gate_up = layer.mlp.gate_up.weight[...]
-    inputs = after_norm(layer.post_attention_layernorm, stream, gate_up=gate_up, backend=backend)
-    partial = project(inputs.activations, layer.mlp.down_proj.weight[...], backend=backend)
-    return Stream(inputs.stream, layer.runtime.all_reduce(partial))
-
-
-def as_rows(x: Float[Array, "B Q ..."]) -> Float[Array, "T width"]:
-    return x.reshape(x.shape[0] * x.shape[1], -1)
+def out_of_block(
+    x: Float[Array, "T hidden"],
+    results: Float[Array, "..."],
+    projection: Linear,
+    runtime: Runtime,
+    backend: Backend,
+) -> Stream:
+    """Projects each token's results on this shard, and sums over the shards to make x's update."""
+    partial = project(results.reshape(len(x), -1), projection.weight[...], backend=backend)
+    return Stream(x, runtime.all_reduce(partial))

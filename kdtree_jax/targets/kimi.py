@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from kdtree_jax.fields import Fields
-from kdtree_jax.layers import context_parallel, fused, int4
+from kdtree_jax.layers import context_parallel, int4
 from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout, Pages
 from kdtree_jax.layers.embed_head import Embedding, Head
 from kdtree_jax.layers.feed_forward import FeedForward
@@ -17,7 +17,7 @@ from kdtree_jax.layers.linear import RMSNorm
 from kdtree_jax.layers.mla import MLA, MLAConfig
 from kdtree_jax.layers.moe import MoE, MoEConfig
 from kdtree_jax.layers.runtime import Runtime
-from kdtree_jax.layers.stream import Stream
+from kdtree_jax.layers.stream import Stream, fusing_backend
 from kdtree_jax.targets.protocol import TargetPass
 from pallas_kernels.attention import attention_backend
 from pallas_kernels.experts import routed_experts_backend
@@ -97,28 +97,23 @@ class KimiLayer(nnx.Module):
         self.self_attn = MLA(hidden, config.attention, runtime)
         self.post_attention_layernorm = RMSNorm(hidden, config.norm_eps, dtype)
         self.mlp = (
-            FeedForward(hidden, config.dense_width, dtype)
+            FeedForward(hidden, config.dense_width, runtime)
             if dense
             else MoE(hidden, config.moe, runtime)
         )
 
     @jax.jit  # so that equal layers are traced and lowered once
     def __call__(
-        self,
-        x: Float[Array, "B Q hidden"],
-        live: Bool[Array, "B Q"],
-        pages: Pages,
-        metadata: AttentionMetadata,
-    ) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q width"], Pages]:
-        attended, kv, pages = self.self_attn(self.input_layernorm(x), pages, metadata)
-        return self.feed_forward(x + self.runtime.all_reduce(attended), live), kv, pages
-
-    def feed_forward(
-        self, x: Float[Array, "B Q hidden"], live: Bool[Array, "B Q"]
-    ) -> Float[Array, "B Q hidden"]:
-        normed = self.post_attention_layernorm(x)
-        partial = self.mlp(normed, live) if isinstance(self.mlp, MoE) else self.mlp(normed)
-        return x + self.runtime.all_reduce(partial)
+        self, stream: Stream, live: Bool[Array, "T"], pages: Pages, metadata: AttentionMetadata
+    ) -> tuple[Stream, Float[Array, "B Q width"], Pages]:
+        """Returns the stream, the tokens' cache entries and the pages."""
+        backend = fusing_backend(self, len(live))
+        stream, kv, pages = self.self_attn(self.input_layernorm, stream, pages, metadata, backend)
+        if isinstance(self.mlp, MoE):
+            stream, _ = self.mlp(self.post_attention_layernorm, stream, live, backend)
+        else:
+            stream = self.mlp(self.post_attention_layernorm, stream, backend)
+        return stream, kv, pages
 
 
 class Kimi(nnx.Module):
@@ -140,23 +135,20 @@ class Kimi(nnx.Module):
         metadata: AttentionMetadata,
         tap_ids: Sequence[int] = (),
     ) -> TargetPass:
-        stream = Stream(self.embed(token_ids))
-        live = token_ids >= 0
+        stream = Stream.of(self.embed(token_ids))
+        live = token_ids.ravel() >= 0
         metadata = context_parallel.on_this_device(metadata, self.runtime)
         outputs = []
         kv = []
         written = []
         for layer, pages in zip(self.layers, cache, strict=True):
-            if fused.fits(layer, token_ids.size):
-                stream, layer_kv, pages = fused.run(layer, stream, live, pages, metadata)
-            else:
-                x, layer_kv, pages = layer(stream.total(), live, pages, metadata)
-                stream = Stream(x)
+            stream, layer_kv, pages = layer(stream, live, pages, metadata)
             outputs.append(stream)
             kv.append(layer_kv)
             written.append(pages)
-        taps = tuple(outputs[index].total() for index in tap_ids)
-        return TargetPass(self.norm(stream.total()), taps, tuple(kv), tuple(written))
+        taps = tuple(outputs[index].states(token_ids.shape) for index in tap_ids)
+        hidden = self.norm(stream.states(token_ids.shape))
+        return TargetPass(hidden, taps, tuple(kv), tuple(written))
 
     def embed(self, token_ids: Int32[Array, "*shape"]) -> Float[Array, "*shape hidden"]:
         return self.embed_tokens(token_ids)

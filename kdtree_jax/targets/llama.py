@@ -8,7 +8,6 @@ from flax import nnx
 from jaxtyping import Array, Float, Float32, Int32
 
 from kdtree_jax.fields import Fields
-from kdtree_jax.layers import fused_gqa
 from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout, Pages
 from kdtree_jax.layers.embed_head import Embedding, Head
 from kdtree_jax.layers.gqa import GQA, GQAConfig
@@ -119,20 +118,19 @@ class Llama(nnx.Module):
         metadata: AttentionMetadata,
         tap_ids: Sequence[int] = (),
     ) -> TargetPass:
-        stream = Stream(self.embed(token_ids))
+        stream = Stream.of(self.embed(token_ids))
         outputs = []
         kv = []
         written = []
         for layer, pages in zip(self.layers, cache, strict=True):
             attend = partial(self._attend, pages, metadata)
-            stream, (layer_kv, pages) = fused_gqa.run_where_it_fits(
-                layer, stream, metadata.positions, attend
-            )
+            stream, (layer_kv, pages) = layer(stream, metadata.positions, attend)
             outputs.append(stream)
             kv.append(layer_kv)
             written.append(pages)
-        taps = tuple(outputs[index].total() for index in tap_ids)
-        return TargetPass(self.norm(stream.total()), taps, tuple(kv), tuple(written))
+        taps = tuple(outputs[index].states(token_ids.shape) for index in tap_ids)
+        hidden = self.norm(stream.states(token_ids.shape))
+        return TargetPass(hidden, taps, tuple(kv), tuple(written))
 
     def _attend(
         self,

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray
+from jaxtyping import Array, Float32, Int32, PRNGKeyArray
 
-from kdtree_jax.layers.linear import einsum
+from kdtree_jax.layers.linear import RMSNorm
 from kdtree_jax.layers.mla import MLA
 from kdtree_jax.layers.moe import MoE
 from kdtree_jax.layers.parameter import named_parameters
 from kdtree_jax.layers.runtime import Runtime
+from kdtree_jax.layers.stream import Stream, out_of_block
 from kdtree_jax.loading.stored import NamedArrays
 from kdtree_jax.sharding import make_mesh
 from kdtree_jax.targets.kimi import Kimi, KimiConfig
@@ -25,6 +26,7 @@ from kdtree_jax.training.optimize import (
     optimize,
 )
 from pallas_kernels.experts import packing
+from pallas_kernels.matmul import contract
 
 _BALANCE_STEP = 1e-3
 
@@ -81,30 +83,34 @@ class TargetTrainer:
 
 def forward(model: Kimi, tokens: Int32[Array, "B T"]) -> tuple[Float32[Array, "B T V"], Parameters]:
     """Differentiable logits, and the router bias steps that would even out the experts' load."""
-    x = model.embed(tokens)
-    live = jnp.ones(tokens.shape, bool)
+    stream = Stream.of(model.embed(tokens))
+    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1], dtype=jnp.int32), tokens.shape)
+    live = jnp.ones(tokens.size, bool)
     nudges = {}
     for index, layer in enumerate(model.layers):
-        x += _expanded_attention(layer.self_attn, layer.input_layernorm(x))
+        stream = _expanded_attention(layer.self_attn, layer.input_layernorm, stream, positions)
         if isinstance(layer.mlp, MoE):
-            normed = layer.post_attention_layernorm(x).reshape(tokens.size, -1)
-            chosen, _ = layer.mlp.gate(normed, live.ravel())
+            stream, chosen = layer.mlp(layer.post_attention_layernorm, stream, live, "xla")
             load = (chosen.reshape(-1, 1) == jnp.arange(model.config.moe.experts)).sum(0)
             name = f"layers.{index}.mlp.gate.e_score_correction_bias"
             nudges[name] = _BALANCE_STEP * jnp.sign(load.mean() - load)
-        x = layer.feed_forward(x, live)
-    return model.logits(model.norm(x)), nudges
+        else:
+            stream = layer.mlp(layer.post_attention_layernorm, stream, "xla")
+    return model.logits(model.norm(stream.states(tokens.shape))), nudges
 
 
-def _expanded_attention(mla: MLA, x: Float[Array, "B T hidden"]) -> Float[Array, "B T hidden"]:
+def _expanded_attention(
+    mla: MLA, norm: RMSNorm, stream: Stream, positions: Int32[Array, "B T"]
+) -> Stream:
     """MLA with its heads written out, which is cheaper than the absorbed form without a cache."""
     config = mla.config
-    positions = jnp.arange(x.shape[1], dtype=jnp.int32)[None]
-    q, q_rotary, latent, rotary = mla.queries_and_latents(x, positions)
-    q = jnp.concatenate([q[..., : config.plain_dim], q_rotary], -1)
+    x, q, absorbed = mla.attention_inputs(norm, stream, positions, "xla")
+    q_plain, q_rotary = jnp.split(q, [config.plain_dim], -1)
+    q = jnp.concatenate([q_plain, config.rope.rotate(q_rotary, positions)], -1)
+    latent, rotary = jnp.split(absorbed.entries, [config.kv_rank], -1)
     key_up, value_up = mla.up_projections()
-    plain = einsum("btc,hcd->bthd", latent, key_up)
-    values = einsum("btc,hdc->bthd", latent, value_up)
+    plain = contract("btc,hcd->bthd", latent, key_up)
+    values = contract("btc,hdc->bthd", latent, value_up)
     keys = jnp.concatenate([plain, jnp.repeat(rotary[:, :, None], config.heads, 2)], -1)
     width = max(q.shape[-1], config.value_dim)
     # The fused attention wants one width for all three.
@@ -115,7 +121,7 @@ def _expanded_attention(mla: MLA, x: Float[Array, "B T hidden"]) -> Float[Array,
         is_causal=True,
         implementation="cudnn" if x.dtype == jnp.bfloat16 else "xla",
     )
-    return mla.o_proj(mixed[..., : config.value_dim].reshape(*x.shape[:2], -1))
+    return out_of_block(x, mixed[..., : config.value_dim], mla.o_proj, mla.runtime, "xla")
 
 
 def _rounded(matrix: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:

@@ -18,7 +18,7 @@ from pallas_kernels.varying import varying_like
 _ROTARY = 64
 
 
-def why_unsupported(
+def _why_unsupported(
     dtype: DTypeLike, tokens: int, width: int, rank: int, plain: int, rotary: int
 ) -> str | None:
     if rotary != _ROTARY:
@@ -63,7 +63,7 @@ def absorb(
         raise ValueError(
             f"absorb: q needs {plain} + {rotary} columns, and compressed {rank} + {rotary}"
         )
-    unsupported = why_unsupported(q.dtype, batch * nodes, width, rank, plain, rotary)
+    unsupported = _why_unsupported(q.dtype, batch * nodes, width, rank, plain, rotary)
     run: Callable[..., Absorbed] = xla.absorb
     if choose_backend("absorb", backend, unsupported=unsupported) == "mosaic":
         run = mosaic.absorb

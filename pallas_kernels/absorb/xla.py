@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.attention.geometry import BAND
-from pallas_kernels.exact import einsum, rms_norm
+from pallas_kernels.exact import rms_norm, rotate
+from pallas_kernels.matmul import contract
 
 
 class Absorbed(NamedTuple):
@@ -29,16 +30,11 @@ def absorb(
     interleaved: bool,
 ) -> Absorbed:
     _, rank, plain = key_up.shape
-    cos, sin = jnp.split(turns[:, :, None], 2, -1)
-
-    def rotate(x: Float[Array, "B Q _ rotary"]) -> Float[Array, "B Q _ rotary"]:
-        first, second = (x[..., ::2], x[..., 1::2]) if interleaved else jnp.split(x, 2, -1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
-
-    absorbed = einsum("bqhd,hcd->bqhc", q[..., :plain], key_up)
-    queries = jnp.concatenate([absorbed, rotate(q[..., plain:])], -1).astype(q.dtype)
+    turn = partial(rotate, turns=turns, interleaved=interleaved)
+    # With the heads first, this is one batched product that cuBLAS writes without a transpose.
+    absorbed = contract("bqhd,hcd->hbqc", q[..., :plain], key_up)
+    queries = jnp.concatenate([jnp.moveaxis(absorbed, 0, 2), turn(q[..., plain:])], -1)
     latent, key = jnp.split(compressed[..., -queries.shape[-1] :], [rank], -1)
-    key = rotate(key[:, :, None])[:, :, 0].astype(q.dtype)
-    entries = jnp.concatenate([rms_norm(latent, gain, eps), key], -1)
+    entries = jnp.concatenate([rms_norm(latent, gain, eps), turn(key[:, :, None])[:, :, 0]], -1)
     padding = ((0, 0), (0, -q.shape[1] % BAND), (0, 0))
     return Absorbed(queries, entries, jnp.pad(entries, padding, "edge"))

@@ -73,9 +73,10 @@ def all_experts(
     *,
     backend: Backend = "auto",
 ) -> Float[Array, "T hidden"]:
-    """`routed_experts`, plus the shared expert's down projection, for up to 64 tokens.
+    """`routed_experts`, plus the shared expert's down projection.
 
-    Here no id may be past the last expert. A negative one adds nothing.
+    Here no id may be past the last expert. A negative one adds nothing. `backend` is the
+    routed experts'. For few tokens, the shared expert's kernel also adds up their terms.
     """
     check = Arguments("all_experts")
     inputs = _checked(check, x, expert_ids, routing_weights, gate, up, down)
@@ -84,7 +85,8 @@ def all_experts(
         check.array("shared_down", shared_down, "hidden shared", x.dtype),
     )
     with jax.enable_x64(False):
-        if _backend(backend, inputs) == "xla":
+        in_xla = _backend(backend, inputs) == "xla"
+        if in_xla:
             terms = xla.expert_terms(*inputs).astype(x.dtype)
         else:
             card = current_card()
@@ -94,7 +96,7 @@ def all_experts(
                 return varying_like(out, *jax.tree.leaves(inputs), *shared)
             terms = mosaic.terms(activations, inputs.expert_ids, inputs.down, card=card)
         terms = varying_like(terms, *jax.tree.leaves(inputs))
-        return project(*shared, terms, inputs.expert_ids, backend=backend)
+        return project(*shared, terms, inputs.expert_ids, backend="xla" if in_xla else "auto")
 
 
 class _Inputs(NamedTuple):

@@ -1,14 +1,15 @@
 """The start of either half of a layer: a residual addition, RMSNorm and the products after it."""
 
-from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Backend, choose_backend, current_card
 from pallas_kernels.checks import FLOATS, Arguments
+from pallas_kernels.matmul import RowBlocks
 from pallas_kernels.norm_project import mosaic, xla
 from pallas_kernels.norm_project.xla import Projected
 from pallas_kernels.recording import recordable
@@ -23,8 +24,8 @@ def norm_project(
     *,
     eps: float,
     update: Float[Array, "T width"] | None = None,
-    weight: Float[Array, "outputs inputs"] | None = None,
-    gate_up: Float[Array, "2*ffn inputs"] | None = None,
+    weight: Float[Array, "outputs inputs"] | RowBlocks = (),
+    gate_up: Float[Array, "2*ffn inputs"] | RowBlocks = (),
     out_dtype: DTypeLike | None = None,
     backend: Backend = "auto",
 ) -> Projected:
@@ -34,25 +35,38 @@ def norm_project(
         x: without an update it may be wider than `gain`, and its first columns are used.
         weight: gives `product`, of `out_dtype`, which is x's own or float32.
         gate_up: a SwiGLU's gate above its up. It gives `activations`.
+
+    Only the XLA twin takes a matrix in several blocks, or a float32 `weight` for a bfloat16 x.
     """
     check = Arguments("norm_project")
     x = check.array("x", x, "T width" if update is None else "T inputs", *FLOATS)
-    inputs = (
-        x,
-        None if update is None else check.array("update", update, "T inputs", x.dtype),
-        check.array("gain", gain, "inputs", x.dtype),
-        None if weight is None else check.array("weight", weight, "outputs inputs", x.dtype),
-        None if gate_up is None else check.array("gate_up", gate_up, "2*ffn inputs", x.dtype),
+    if update is not None:
+        update = check.array("update", update, "T inputs", x.dtype)
+    gain = check.array("gain", gain, "inputs", x.dtype)
+    matrices = (
+        _blocks(check, "weight", weight, x.dtype, jnp.float32),
+        _blocks(check, "gate_up", gate_up, x.dtype),
     )
-    rows = [len(matrix) for matrix in (weight, gate_up) if matrix is not None]
-    if not rows or x.shape[1] < len(gain):
+    blocks = jax.tree.leaves(matrices)
+    if not blocks or x.shape[1] < len(gain):
         raise ValueError("norm_project: it needs weight or gate_up, and x as wide as gain")
+    rows = [len(block) for block in blocks]
     unsupported = why_unsupported(x.dtype, len(x), [*rows, x.shape[1]], [len(gain)])
-    run: Callable[..., Projected] = xla.norm_project
-    if choose_backend("norm_project", backend, unsupported=unsupported) == "mosaic":
-        run = partial(
-            mosaic.norm_project, tiles=choose_tiles(len(x), rows, len(gain), current_card())
-        )
+    if max(map(len, matrices)) > 1 or any(block.dtype != x.dtype for block in blocks):
+        unsupported = "it takes each matrix in one block, of x's dtype"
+    static: dict[str, Any] = {"eps": float(eps), "out_dtype": out_dtype or x.dtype}
     with jax.enable_x64(False):
-        out = run(*inputs, eps=float(eps), out_dtype=out_dtype or x.dtype)
-        return varying_like(out, *jax.tree.leaves(inputs))
+        if choose_backend("norm_project", backend, unsupported=unsupported) == "mosaic":
+            tiles = choose_tiles(len(x), rows, len(gain), current_card())
+            whole = (matrix[0] if matrix else None for matrix in matrices)
+            out = mosaic.norm_project(x, update, gain, *whole, **static, tiles=tiles)
+        else:
+            out = xla.norm_project(x, update, gain, *matrices, **static)
+        return varying_like(out, *jax.tree.leaves((x, update, gain, blocks)))
+
+
+def _blocks(check: Arguments, name: str, matrix: Any, *dtypes: DTypeLike) -> RowBlocks:
+    return [
+        check.array(name, block, f"{name}_rows_{index} inputs", *dtypes)
+        for index, block in enumerate(jax.tree.leaves(matrix))
+    ]

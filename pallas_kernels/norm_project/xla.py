@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from pallas_kernels.exact import einsum, rms_norm
+from pallas_kernels.exact import rms_norm
+from pallas_kernels.matmul import RowBlocks, matmul_blocks
 
 
 class Projected(NamedTuple):
@@ -25,21 +26,18 @@ def norm_project(
     x: Float[Array, "T width"],
     update: Float[Array, "T width"] | None,
     gain: Float[Array, "inputs"],
-    weight: Float[Array, "outputs inputs"] | None,
-    gate_up: Float[Array, "2*ffn inputs"] | None,
+    weight: RowBlocks,
+    gate_up: RowBlocks,
     *,
     eps: float,
     out_dtype: DTypeLike,
 ) -> Projected:
     stream = x if update is None else x + update
     normed = rms_norm(stream[:, : len(gain)], gain, eps)
-    product = (
-        None
-        if weight is None
-        else einsum("ti,oi->to", normed, weight, preferred_element_type=out_dtype)
-    )
-    if gate_up is None:
-        return Projected(stream, None, product, None)
-    gate, up = jnp.split(einsum("ti,oi->to", normed, gate_up), 2, -1)
-    activations = (jax.nn.silu(gate) * up).astype(x.dtype)
-    return Projected(stream, None if weight is None else normed, product, activations)
+    product = activations = None
+    if weight:
+        product = matmul_blocks(normed.astype(weight[0].dtype), weight, out_dtype)
+    if gate_up:
+        gate, up = jnp.split(matmul_blocks(normed, gate_up), 2, -1)
+        activations = (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(x.dtype)
+    return Projected(stream, normed if weight and gate_up else None, product, activations)

@@ -3,7 +3,8 @@
 import jax
 from jaxtyping import Array, Float, Int32
 
-from pallas_kernels.exact import einsum, sum_terms
+from pallas_kernels.exact import sum_terms
+from pallas_kernels.matmul import matmul
 
 
 @jax.jit
@@ -13,7 +14,7 @@ def project(
     terms: Float[Array, "T k outputs"] | None,
     expert_ids: Int32[Array, "T k"] | None,
 ) -> Float[Array, "T outputs"]:
-    total = einsum("ti,oi->to", x, weight)
+    total = matmul(x, weight)
     if terms is not None and expert_ids is not None:
         total += sum_terms(terms, expert_ids >= 0)
     return total.astype(x.dtype)

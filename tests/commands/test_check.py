@@ -218,9 +218,9 @@ def test_kimis_calls_have_one_devices_shapes_and_lower_for_cuda(pretend_hopper):
     assert first.keys() == {
         *("build_tree", "accept_tree", "top_logits", "write_entries", "route", "all_experts"),
         *("norm_project", "absorb", "project", "latent_attention", "grouped_attention"),
-        *("verify_attention", "expanded_attention", "routed_experts"),
+        "expanded_attention",
     }
-    assert first["routed_experts"].arrays["gate"].words.shape == (384, 256, 7168 // 8)
+    assert first["all_experts"].arrays["gate"].words.shape == (384, 256, 7168 // 8)
     assert first["latent_attention"].arrays["q"].shape == (1, 1, 8, 576)
     call = first["route"]
     traced = jax.jit(partial(call.op, **call.static)).trace(**call.arrays)
@@ -230,7 +230,7 @@ def test_kimis_calls_have_one_devices_shapes_and_lower_for_cuda(pretend_hopper):
 def test_random_inputs_give_every_twin_real_work(toy_target, toy_drafter):
     split = Options(toy_target, toy_drafter, tensor_parallel_size=2, context_parallel=True)
     calls = calls_of(split)
-    for name in "partial_attention", "merge_and_project", "routed_experts", "accept_tree":
+    for name in "partial_attention", "merge_and_project", "all_experts", "accept_tree":
         _, call, *_ = (call for call in calls if call.op.__name__ == name)  # the round with trees
         results = kernels.lower(call, backend="xla").compile()(**random_inputs(call))
         for array in kernels._comparable(call, results):

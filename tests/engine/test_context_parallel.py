@@ -8,7 +8,6 @@ import pytest
 
 from kdtree_jax import LLM, SamplingParams, generate_tokens
 from kdtree_jax.errors import UserError
-from kdtree_jax.layers import fused
 from kdtree_jax.layers.context_parallel import owners
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.runner.steps import CopyStep
@@ -111,15 +110,14 @@ def test_a_grammar_and_a_scored_prompt(whole, split):
     np.testing.assert_allclose(*scores, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("fuse", [False, True])
-def test_the_pure_loop(fuse, load_on, weights, toy_target, toy_drafter, monkeypatch):
-    """With the DFlash drafter's own trees, and on the XLA twins of the fused layer's ops."""
+@pytest.mark.parametrize("joined", [False, True])
+def test_the_pure_loop(joined, load_on, weights, toy_target, toy_drafter):
+    """With the DFlash drafter's own trees, and also with the weights as a GPU holds them."""
     inputs = *toy.padded([toy.prompt(length) for length in (3, 60, 260)]), probes.UNSTOPPED
     static = {"max_tokens": 10, "budget": 7, "return_logprobs": True}
     expected_ids, *_, expected_logprobs = generate_tokens(weights, *inputs, **static)
     split = load_on(2, toy_target, toy_drafter, context_parallel=True)
-    if fuse:
-        monkeypatch.setattr(fused, "fits", lambda _, tokens: tokens <= 64)
+    if joined:
         split = probes.as_on_a_gpu(split)
     ids, *_, logprobs = generate_tokens(split, *inputs, **static)
     np.testing.assert_array_equal(ids, expected_ids)

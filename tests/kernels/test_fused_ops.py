@@ -128,6 +128,9 @@ def test_mistakes_are_named(pretend_hopper):
         project(x, weight, backend="mosaic")
     with pytest.raises(BackendError, match="rows in multiples of 16"):
         project(x[:1], weight[:8], backend="mosaic")
+    for matrix in [weight, weight], jnp.float32(weight):
+        with pytest.raises(BackendError, match="each matrix in one block, of x's dtype"):
+            norm_project(x[:1], x[0], eps=0, weight=matrix, backend="mosaic")
     with pytest.raises(ValueError, match="needs weight or gate_up"):
         norm_project(x, x[0], eps=0)
     with pytest.raises(ValueError, match="update must have shape"):

@@ -5,15 +5,19 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from kdtree_jax.fields import Fields
+from kdtree_jax.layers import moe
 from kdtree_jax.layers.cache import append
 from kdtree_jax.layers.embed_head import greedy_tokens, top_log_probs
-from kdtree_jax.layers.linear import matmul
+from kdtree_jax.layers.linear import RMSNorm
 from kdtree_jax.layers.moe import Router
+from kdtree_jax.layers.parameter import with_values
 from kdtree_jax.layers.runtime import Runtime, per_shard
+from kdtree_jax.layers.stream import Stream
 from kdtree_jax.loading.locate import locate
 from kdtree_jax.sharding import MESH_AXIS, make_mesh
 from kdtree_jax.targets import read_target_config
 from pallas_kernels.experts import packing
+from pallas_kernels.matmul import matmul
 from ref import layers as ref_layers
 from tests.support import probes, toy
 
@@ -49,13 +53,21 @@ def test_both_spellings_of_rope_settings_agree():
 
 
 @pytest.mark.parametrize("layout", [lambda weights: weights, probes.as_on_a_gpu])
-def test_the_router_stays_float32_in_a_bfloat16_model(layout, load_on, toy_target):
-    router = layout(load_on(1, toy_target, dtype="bfloat16")).target.layers[1].mlp.gate
+def test_the_router_stays_float32_in_a_bfloat16_model(layout, load_on, toy_target, monkeypatch):
+    layer = layout(load_on(1, toy_target, dtype="bfloat16")).target.layers[1]
+    router = layer.mlp.gate
     tensors = ref_layers.under(toy.target_tensors(), "model.layers.1.mlp.")
     bias = tensors["gate.e_score_correction_bias"]
     np.testing.assert_array_equal(router.e_score_correction_bias[...], bias, strict=True)
-    x = np.random.RandomState(0).randn(50, toy.HIDDEN).astype(toy.BF16)
-    ids, weights = router(jnp.asarray(x), jnp.ones(len(x), bool))
+    # Signs have a mean square of 1, so this norm passes them on unchanged.
+    x = np.random.RandomState(0).choice([-1, 1], (50, toy.HIDDEN)).astype(toy.BF16)
+    norm = with_values(
+        RMSNorm(toy.HIDDEN, 0, "bfloat16"), {"weight": jnp.ones(toy.HIDDEN, toy.BF16)}
+    )
+    calls = []
+    monkeypatch.setattr(moe, "all_experts", lambda *inputs, backend: calls.append(inputs))
+    layer.mlp(norm, Stream(jnp.asarray(x)), jnp.ones(len(x), bool), "xla")
+    [(_, ids, weights, *_)] = calls
     scores = ref_layers.sigmoid(ref_layers.linear(np.float64(x), tensors, "gate"))
     np.testing.assert_array_equal(ids, np.argsort(-scores - bias)[:, :2])
     chosen = np.take_along_axis(scores, np.asarray(ids), 1)

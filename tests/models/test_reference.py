@@ -28,11 +28,13 @@ def test_target_logits(shards, load_on, toy_target, toy_drafter):
     np.testing.assert_allclose(logits, toy.reference_logits(TOKENS), atol=TOLERANCE, rtol=0)
 
 
-@pytest.mark.parametrize("shards", [1, 2, 8])
-def test_draft_logits_after_a_chunked_prefill(shards, load_on, toy_target, toy_drafter):
+@pytest.mark.parametrize(("shards", "joined"), [(1, False), (2, True), (8, True)])
+def test_draft_logits_after_a_chunked_prefill(shards, joined, load_on, toy_target, toy_drafter):
     """Covers the taps (the last layer's too, before the final norm), slot 0, every chunk's
     context, and the drafter's own RoPE and windows. 8 shards must copy its 2 key-value heads."""
-    anchor, log_probs = probes.draft_log_probs(load_on(shards, toy_target, toy_drafter), TOKENS)
+    weights = load_on(shards, toy_target, toy_drafter)
+    weights = probes.as_on_a_gpu(weights) if joined else weights
+    anchor, log_probs = probes.draft_log_probs(weights, TOKENS)
     expected = probes.log_softmax(reference_draft(anchor))
     np.testing.assert_allclose(log_probs, expected, atol=TOLERANCE, rtol=0)
 
