@@ -1,21 +1,21 @@
-"""Prints, as JSON, the public signatures and flags of whichever kdtree_jax is on the path."""
+"""The public signatures and flags of whichever kdtree_jax is on the path."""
 
 import argparse
 import contextlib
 import dataclasses
 import enum
+import importlib
 import inspect
-import json
-import runpy
-import sys
 import typing
 from unittest import mock
 
 import kdtree_jax
+from kdtree_jax import __main__ as script
 
-COMMANDS = "generate", "convert", "bench", "train"
+# The benchmarks' flags are no promise.
+COMMANDS = sorted(script.COMMANDS.keys() - {"bench"})
 METHODS = {
-    "LLM": ("generate", "stream_generate", "chat"),
+    "LLM": [name for name in vars(kdtree_jax.LLM) if not name.startswith("_")],
     "tokenizer": ("encode", "decode", "apply_chat_template"),
 }
 
@@ -63,10 +63,9 @@ def parser_of(command):
     """The parser that `python -m kdtree_jax.COMMAND --help` would print."""
     with (
         mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as print_help,
-        mock.patch.object(sys, "argv", [command, "--help"]),
         contextlib.suppress(SystemExit),
     ):
-        runpy.run_module(f"kdtree_jax.{command}", run_name="__main__")
+        importlib.import_module(f"kdtree_jax.{command}").main(["--help"])
     return print_help.call_args.args[0]
 
 
@@ -78,7 +77,3 @@ def interface():
         "stats": {field.name: True for field in dataclasses.fields(stats)},
         "flags": dict(sorted(f for name in COMMANDS for f in flags(parser_of(name), name))),
     }
-
-
-if __name__ == "__main__":
-    print(json.dumps(interface()))
