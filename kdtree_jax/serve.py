@@ -133,7 +133,7 @@ def _allow_many_connections() -> None:
 def _make_config(args: argparse.Namespace) -> EngineConfig:
     if args.max_num_seqs is None:
         args.max_num_seqs = _CPU_SLOTS if jax.default_backend() == "cpu" else _GPU_SLOTS
-    return model_flags.make_config(args)
+    return model_flags.make_config_to_run(args)
 
 
 def _load(config: EngineConfig) -> EngineClient:

@@ -1,11 +1,11 @@
 """Writes a folder so that it appears whole or not at all."""
 
-import fcntl
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import filelock
 
 from kdtree_jax.errors import UserError
 
@@ -29,7 +29,11 @@ def new_folder(output: Path, *, overwrite: bool, marker: str) -> Iterator[Path]:
     staging = output.with_name(f".{output.name}.partial")
     staging.mkdir(parents=True, exist_ok=True)
     new, old = staging / "new", staging / "old"
-    with _locked(staging, output):
+    try:
+        locked = filelock.FileLock(staging / "lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"another process is writing {output}") from None
+    with locked:
         try:
             shutil.rmtree(new, ignore_errors=True)
             new.mkdir()
@@ -42,17 +46,5 @@ def new_folder(output: Path, *, overwrite: bool, marker: str) -> Iterator[Path]:
         finally:
             if old.exists() and not output.exists():
                 old.rename(output)
-            shutil.rmtree(staging)
-
-
-@contextmanager
-def _locked(folder: Path, output: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another process is writing {output}") from None
-        yield
-    finally:
-        os.close(descriptor)
+            # NFS keeps a deleted file that is open, such as the lock, and then refuses the folder.
+            shutil.rmtree(staging, ignore_errors=True)
