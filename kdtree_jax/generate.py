@@ -18,13 +18,16 @@ from kdtree_jax.cli import (
     sampling_flags,
 )
 from kdtree_jax.cli.command import note, say
+from kdtree_jax.cli.results_file import Job, Results, describe_model, open_results
 from kdtree_jax.cli.show_tree import tree_printer
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.client.completion import Completion
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError
+from kdtree_jax.loading.fingerprint import Fingerprint
 from kdtree_jax.text.messages import Message
 
 _NEEDS = {"device_memory": "dry_run", "output": "prompts_file", "resume": "output"}
@@ -100,30 +103,40 @@ def _many_prompts(args: argparse.Namespace, params: SamplingParams) -> int:
         raise UserError("--resume cannot run on several hosts, since only one sees the results")
     entries = prompts_file.read(args.prompts_file, params)
     config = model_flags.make_config_to_run(args)
-    requests = [entry.request(args, config) for entry in entries]
-    labels = [entry.labels for entry in entries]
-    with results.open_results(args.output, requests, labels, resume=args.resume) as output:
-        done = output.done
-        pending = iter(_load(args, config).results(requests[done:]) if done < len(requests) else [])
-        quiet = jax.process_index() != 0
-        failed = output.failed
-        todo = range(done, len(requests))
-        for index in tqdm(todo, unit="prompt", initial=done, total=len(requests), disable=quiet):
-            samples = list(islice(pending, requests[index].params.n))
-            output.write(results.batch_line(index, labels[index], requests[index], samples))
-            if error := results.first_error(samples):
-                failed += 1
-                note(f"error: {entries[index].where}: {error}")
-        next(pending, None)  # ends the call, which may warn of a useless drafter
-    if failed:
-        note(f"error: {failed} of {len(requests)} entries failed; their lines have an error")
-    return 1 if failed else 0
+    jobs = [Job(entry, entry.request(args, config)) for entry in entries]
+    with open_results(args.output, jobs, resume=args.resume) as output:
+        if output.done < len(jobs) or output.earlier_model is not None:
+            _finish(args, config, jobs[output.done :], output)
+    if output.failed:
+        note(f"error: {output.failed} of {len(jobs)} entries failed; their lines have an error")
+    return 1 if output.failed else 0
 
 
-def _load(args: argparse.Namespace, config: EngineConfig) -> EngineClient:
-    return EngineClient(
-        config, tree_printer(config.blueprint.tokenizer) if args.show_tree else None
-    )
+def _finish(
+    args: argparse.Namespace, config: EngineConfig, jobs: list[Job], output: Results
+) -> None:
+    """With no job left it still reads the weights, since they may have been replaced in place."""
+    model = describe_model(args.model, config.blueprint)
+    output.require_same(model)  # most mix-ups show before the long load
+    weights = config.blueprint.load(fingerprint := Fingerprint())
+    model["weights"] = "dummy" if config.blueprint.dummy else str(fingerprint)
+    output.require_same(model)
+    if not jobs:
+        return
+
+    pending = _load(args, config, weights).results(job.request for job in jobs)
+    progress = {"initial": output.done, "total": output.done + len(jobs)}
+    for entry, request in tqdm(jobs, unit="prompt", disable=jax.process_index() != 0, **progress):
+        if error := output.write(model, list(islice(pending, request.params.n))):
+            note(f"error: {entry.where}: {error}")
+    next(pending, None)  # ends the call, which may warn of a useless drafter
+
+
+def _load(
+    args: argparse.Namespace, config: EngineConfig, weights: Weights | None = None
+) -> EngineClient:
+    observer = tree_printer(config.blueprint.tokenizer) if args.show_tree else None
+    return EngineClient(config, observer, weights)
 
 
 def _show(args: argparse.Namespace, client: EngineClient, request: Request) -> Completion:

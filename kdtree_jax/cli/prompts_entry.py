@@ -1,50 +1,42 @@
 """One record of a batch file: its prompt, its settings, and the fields that pass through."""
 
 import argparse
-import difflib
-import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from kdtree_jax.cli import other_engines
 from kdtree_jax.cli.prompts import make_chat_request, make_request, make_turn
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, blaming, quote, require_choice, require_shallow
+from kdtree_jax.fields import parse_json
 from kdtree_jax.text.grammar.response_format import schema_of
 
 SETTINGS = [field.name for field in fields(SamplingParams)]
 PROMPT_TYPES = {"prompt": str, "messages": list, "prompt_ids": list}
-_CHAT_OPTIONS = "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"
-_SYNONYMS = {"prompt_token_ids": "prompt_ids", "max_completion_tokens": "max_tokens"}
-# Other engines' settings, with the value at which each does nothing. Any other value is refused,
-# since passing it through would look like obeying it.
-_NEUTRAL = {
-    "best_of": 1,
-    "echo": False,
-    "stream": False,
+_CALL_OPTIONS = "tools", "tool_choice", "parallel_tool_calls"
+_CHAT_OPTIONS = *_CALL_OPTIONS, "chat_template_kwargs", "continue_final_message"
+# OpenAI's, vLLM's and transformers' names for ours.
+_SYNONYMS = {
+    "prompt_token_ids": "prompt_ids",
+    "max_completion_tokens": "max_tokens",
+    "num_return_sequences": "n",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
 }
+_STRUCTURED_OUTPUTS = {"json": "json_schema", "regex": "regex"}
+_CONSTRAINTS = "response_format", "structured_outputs", "guided_json", "guided_regex"
 KEYS = [
     *PROMPT_TYPES,
     "id",
     *SETTINGS,
     *_CHAT_OPTIONS,
     *_SYNONYMS,
-    *_NEUTRAL,
-    "top_logprobs",
-    "response_format",
+    *("top_logprobs", "response_format", "structured_outputs"),
+    *("best_of", "echo", "stream"),  # taken if they do nothing, and left out of `extra`
 ]
-# Names that are spelled unlike ours, but surely mean to set something.
-_MEANT = {
-    **dict.fromkeys(["max_new_tokens", "max_output_tokens", "max_length"], "max_tokens"),
-    **dict.fromkeys(["stop_sequences", "stop_strings", "stop_words"], "stop"),
-    **dict.fromkeys(["temp", "do_sample"], "temperature"),
-    **dict.fromkeys(["system", "system_prompt"], "a system turn in messages"),
-    **dict.fromkeys(["enable_thinking", "reasoning_effort"], "chat_template_kwargs"),
-    **dict.fromkeys(["sampling_params", "generation_config"], "its settings at the top level"),
-}
-_ORDINARY_WORDS = {"speed", "top"}  # a letter away from a setting, but fields in their own right
 _OPENAI_URLS = "/v1/chat/completions", "/v1/completions"
 _OPENAI_LABELS = "model", "user", "metadata", "store"  # fields of a body that set nothing
 
@@ -63,6 +55,10 @@ class Entry:
     def labels(self) -> dict[str, Any]:
         """What its result repeats."""
         return {"id": self.id, **({"extra": self.extra} if self.extra else {})}
+
+    @property
+    def call_options(self) -> dict[str, Any]:
+        return {key: self.chat_options[key] for key in _CALL_OPTIONS if key in self.chat_options}
 
     def request(self, args: argparse.Namespace, config: EngineConfig) -> Request:
         with blaming(self.where):
@@ -87,7 +83,8 @@ def make_entry(where: str, record: Any, defaults: SamplingParams) -> Entry:
             given["logprobs"] = alternatives
         extra = {key: value for key, value in record.items() if key not in KEYS}
         kinds = [key for key in PROMPT_TYPES if key in given]
-        _refuse_near_misses(extra, [*SETTINGS, *_CHAT_OPTIONS, *([] if kinds else PROMPT_TYPES)])
+        ours = *SETTINGS, *_CHAT_OPTIONS, *_CONSTRAINTS, *([] if kinds else PROMPT_TYPES)
+        other_engines.refuse_near_misses(extra, ours)
         if len(kinds) != 1:
             found = f"; it has {quote(list(extra))}" if extra and not kinds else ""
             raise UserError(f"give exactly one of {', '.join(PROMPT_TYPES)}{found}")
@@ -110,6 +107,8 @@ def make_entry(where: str, record: Any, defaults: SamplingParams) -> Entry:
 def _chat_options(given: dict[str, Any]) -> dict[str, Any]:
     """Leaves out those that do nothing, so that they do not make a chat of a plain prompt."""
     options = {key: given[key] for key in _CHAT_OPTIONS if given.get(key, {}) not in ({}, [])}
+    if options.get("continue_final_message") is False:
+        del options["continue_final_message"]
     if "tools" not in options and options.get("tool_choice", "auto") in ("auto", "none"):
         options.pop("tool_choice", None)
         options.pop("parallel_tool_calls", None)
@@ -122,7 +121,8 @@ def _from_openai(record: dict[str, Any]) -> dict[str, Any]:
         raise UserError("body must be an object")
     require_choice("url", record.get("url", _OPENAI_URLS[0]), _OPENAI_URLS)
     for key, value in body.items():
-        if key not in (*KEYS, *_OPENAI_LABELS) and value is not None:
+        known = key in (*KEYS, *_OPENAI_LABELS) or other_engines.is_other_engines(key)
+        if not known and value is not None:
             raise UserError(f"the body's {quote(key)} is not supported")
     renamed = {"custom_id": "id"}
     if isinstance(body.get("prompt"), list):
@@ -132,33 +132,34 @@ def _from_openai(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _known_fields(record: dict[str, Any]) -> dict[str, Any]:
-    given: dict[str, Any] = {}
+    """Under our own names. It refuses another engine's settings that would change the result."""
+    continues = record.get("continue_final_message") is True
     for key, value in record.items():
-        if key not in KEYS or value is None:
+        if not (continues and key == "add_generation_prompt"):  # vLLM wants it false there
+            other_engines.refuse_unless_neutral(key, value)
+    pairs = [(_SYNONYMS.get(key, key), value) for key, value in record.items() if key in KEYS]
+    given: dict[str, Any] = {}
+    for name, value in [*pairs, *_structured_outputs(record.get("structured_outputs"))]:
+        if name == "json_schema" and isinstance(value, str):  # vLLM and SGLang take its text
+            value = parse_json(value, name)
+        if value is None:
             continue
-        if key in _NEUTRAL and key not in (*SETTINGS, *_CHAT_OPTIONS) and value != _NEUTRAL[key]:
-            raise UserError(f"{key} is {quote(value)}, and only {_NEUTRAL[key]!r} is supported")
-        name = _SYNONYMS.get(key, key)
         if given.setdefault(name, value) is not value and given[name] != value:
             raise UserError(f"{name} is given under two names, with different values")
     return given
 
 
-def _refuse_near_misses(keys: Iterable[str], names: list[str]) -> None:
-    meanings = {_letters(name): name for name in names}
-    exact = {_letters(name): meant for name, meant in _MEANT.items()}
-    for key in keys:
-        if key.lower() in _ORDINARY_WORDS:
-            continue
-        close = difflib.get_close_matches(_letters(key), meanings, n=1, cutoff=0.82)
-        if meant := exact.get(_letters(key)) or (close and meanings[close[0]]):
-            raise UserError(
-                f"unknown key {quote(key)}; use {meant}, or rename it to pass it to the result"
-            )
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+def _structured_outputs(section: Any) -> Iterator[tuple[str, Any]]:
+    """vLLM's, as our settings."""
+    if not isinstance(section, dict | None):
+        raise UserError(f"structured_outputs must be an object, got {quote(section)}")
+    for key, value in (section or {}).items():
+        if key in _STRUCTURED_OUTPUTS:
+            yield _STRUCTURED_OUTPUTS[key], value
+        elif key == "json_object" and value is True:
+            yield "response_format", {"type": key}
+        elif value:
+            raise UserError(f"structured_outputs has {quote(key)}; only json and regex are taken")
 
 
 def _whole(value: Any) -> Any:

@@ -14,7 +14,8 @@ from kdtree_jax.fields import parse_json, read_file
 __all__ = ["SETTINGS", "read"]
 
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+# An object, an array of objects, or an array with an item on each line.
+_JSON_START = re.compile(r'\s*(?:(?:\[\s*)?\{\s*"|\[ *\n)')
 # Joining files leaves each one's byte-order mark at the start of a line.
 _LINE_END = re.compile("(?:\r\n?|\n)\ufeff*")
 _BETWEEN_PRETTY_OBJECTS = re.compile(r"(?<=\n\})\s*\n(?=\{)")
@@ -29,7 +30,9 @@ def read(path: Path, defaults: SamplingParams) -> list[Entry]:
     elif suffix in DELIMITER_OF_SUFFIX:
         records = read_table(path, text)
     elif starts_with_a_header(text):
-        raise UserError(f"{path} starts with a table's header; name it .csv or .tsv")
+        raise UserError(
+            f"{path} starts with a table's header; name it .csv or .tsv, or remove that"
+        )
     else:
         records = {where: {"prompt": line} for where, line in _lines(path, text).items()}
     if not records:

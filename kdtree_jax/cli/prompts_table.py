@@ -18,8 +18,11 @@ _DELIMITERS = ",;\t|"  # spreadsheets use semicolons where the comma is the deci
 _NO_DELIMITER = "\0"  # which no text holds, so each row is one cell
 _EXCEL_HINT = re.compile(r"sep=(.)\n")
 _HEADER_WITHIN = 20  # rows
-_TEXT_COLUMNS = "prompt", "id", "regex"
-_INTEGER_COLUMNS = "max_tokens", "top_k", "seed"
+_TEXT_COLUMNS = "prompt", "id", "regex", "guided_regex", "cache_salt"
+_INTEGER_COLUMNS = (
+    *("max_tokens", "max_completion_tokens", "min_tokens", "top_k", "seed"),
+    *("n", "num_return_sequences"),
+)
 # Not 1.000, which may be a thousand, nor 1.23457E+11, which has lost digits.
 _INTEGER = re.compile(r"-?\d+(\.00?)?")
 
@@ -39,12 +42,21 @@ def read_table(path: Path, text: str) -> dict[str, Any]:
         if header := _find_header(text, delimiter):
             one_column = delimiter not in text.split("\n", header.line)[header.line - 1]
             return _records(path, text, _NO_DELIMITER if one_column else delimiter, header)
-    return _single_column(path, text, usual)
+    first = next(_rows(text, usual), None)
+    if first is None:
+        return {}
+    # With one column too: nothing tells a column's title from a prompt.
+    raise UserError(
+        f"{path} has no column named prompt, and line {first.line} holds {quote(first.cells)}; "
+        "name the column prompt, or use a .txt file for one prompt a line"
+    )
 
 
 def starts_with_a_header(text: str) -> bool:
-    """Whether the first line names several columns, of which one holds prompts."""
+    """Whether the first line names columns, of which one holds prompts."""
     first_line = text.lstrip().partition("\n")[0]
+    if first_line.strip(' \t",;').lower() in ("prompt", "prompts"):
+        return True
     headers = (_find_header(first_line, delimiter) for delimiter in _DELIMITERS)
     # A sentence such as "Prompt, then answer" has a space after its comma.
     return any(each and len(each.cells) > 1 and each.cells[1][:1] != " " for each in headers)
@@ -88,6 +100,8 @@ def _records(path: Path, text: str, delimiter: str, header: _Row) -> dict[str, A
         where = f"{path}, line {line}"
         if line == header.line or (cells == header.cells and len(names) > 1):  # of a joined file
             continue
+        if cells == header.cells:
+            raise UserError(f"{where} repeats the header; remove it, or add an id column")
         if line < header.line and len(cells) == 1 < len(names):
             warnings.warn(f"{where} is above the header, so it is no prompt", stacklevel=2)
             continue
@@ -126,29 +140,3 @@ def _value(name: str, cell: str, where: str) -> Any:
     with suppress(ValueError):
         return float(cell)
     return {"true": True, "false": False}.get(cell.lower(), cell)
-
-
-def _single_column(path: Path, text: str, usual: str) -> dict[str, Any]:
-    for delimiter in dict.fromkeys(usual + _DELIMITERS):
-        rows = list(_rows(text, delimiter))
-        wide = [row for row in rows if len(row.cells) > 1]
-        # Another delimiter may be a prompt's own punctuation, unless most rows have it.
-        if wide and (delimiter == usual or len(wide) > max(1, len(rows) / 2)):
-            raise UserError(
-                f"{path}, line {wide[0].line} has several columns, {quote(wide[0].cells)}, and "
-                "none is named prompt; name one, or use a .txt file for one prompt a line"
-            )
-    # A last comma is the prompt's own, unless a spreadsheet gave every row an empty cell.
-    padded = all(line.endswith(usual) for line in text.split("\n") if line.strip())
-    delimiter = usual if padded else _NO_DELIMITER
-    try:
-        rows = list(_rows(text, delimiter, strict=True))
-    except csv.Error:  # no spreadsheet wrote this, so its quotes are the prompts' own
-        rows = list(_rows(text, delimiter, quoting=csv.QUOTE_NONE))
-    if rows:
-        warnings.warn(
-            f"{path} has no column named prompt, so its first row, {quote(rows[0].cells[0])}, "
-            "is a prompt too",
-            stacklevel=2,
-        )
-    return {f"{path}, line {line}": {"prompt": delimiter.join(cells)} for line, cells in rows}

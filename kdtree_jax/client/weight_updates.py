@@ -5,8 +5,9 @@ from typing import Any
 from kdtree_jax.engine.engine import Engine
 from kdtree_jax.engine.loop import EngineLoop
 from kdtree_jax.errors import UserError
+from kdtree_jax.layers.parameter import named_parameters
 from kdtree_jax.loading.blueprint import Blueprint
-from kdtree_jax.loading.new_weights import Part, WeightSource, open_new_weights
+from kdtree_jax.loading.new_weights import Part, WeightSource, open_new_weights, refuse_rounding
 from kdtree_jax.loading.replace import Replacer
 from kdtree_jax.loading.stored import with_own_head
 
@@ -19,6 +20,8 @@ class WeightUpdates:
             "target": with_own_head(blueprint.target) if has_own_head else blueprint.target,
             "drafter": blueprint.drafter if has_weights else None,
         }
+        loaded = named_parameters(engine.loop.runner.weights.target)
+        self._dtypes = {name: weight.dtype for name, weight in loaded.items()}
         self._unfinished: set[tuple[str, Part]] = set()  # all that failed updates meant to replace
 
     def update(self, target: WeightSource | None, drafter: WeightSource | None) -> None:
@@ -31,6 +34,8 @@ class WeightUpdates:
             for model, source in {"target": target, "drafter": drafter}.items()
             if source is not None
         }
+        if "target" in updates:
+            refuse_rounding(updates["target"], self._declared["target"], self._dtypes)
         self._engine.run_when_idle("update_weights", lambda loop: self._apply(loop, updates))
 
     def _apply(self, loop: EngineLoop, updates: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.loading.dummy import random_arrays
+from kdtree_jax.loading.fingerprint import Fingerprint
 from kdtree_jax.loading.locate import Source, locate
 from kdtree_jax.loading.transfer import filled, load_onto, open_checkpoint
 from kdtree_jax.options import DEMO, Options
@@ -109,7 +110,8 @@ class Blueprint:
                 problem = f"{op} runs in XLA, which is several times slower than its GPU kernel"
                 warnings.warn(f"{problem}: {backend.reason}", stacklevel=1)
 
-    def load(self) -> Weights:
+    def load(self, fingerprint: Fingerprint | None = None) -> Weights:
+        """`fingerprint` is given the target's weights as they are read."""
         self.warn_of_slow_ops()
         mesh = make_mesh(self.target.runtime.shards)
         target = self.target
@@ -123,7 +125,7 @@ class Blueprint:
                 reader = open_checkpoint(self.draft_source, drafter)
                 drafter = load_onto(reader, mesh, "Loading the drafter")
             reader = open_checkpoint(self.target_source, target)
-            target = load_onto(reader, mesh, "Loading the target")
+            target = load_onto(reader, mesh, "Loading the target", fingerprint)
         return Weights(target, drafter, mesh, self.stop_token_ids)
 
 

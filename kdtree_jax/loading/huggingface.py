@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -67,9 +67,11 @@ class HuggingFaceReader:
             for name, weight in self._weights.items()
         }
 
-    def arrays(self) -> NamedArrays:
+    def arrays(self, only: Container[str] | None = None) -> NamedArrays:
         with ThreadPoolExecutor(_READ_THREADS) as pool:
             for name, tensors in self._stored.items():
+                if only is not None and name not in only:
+                    continue
                 array = np.empty(stored_shape(self._weights[name]), DTYPES[tensors[0].dtype])
                 buffers = array.view(np.uint8).reshape(len(tensors), -1)
                 reads = [

@@ -1,6 +1,6 @@
 """New values for a loaded model's weights, checked before any of them is used."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import fields
 from functools import cached_property
 from os import PathLike
@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from kdtree_jax.errors import UserError, quote
-from kdtree_jax.layers.parameter import named_parameters
+from kdtree_jax.layers.parameter import Parameter, named_parameters
 from kdtree_jax.loading.huggingface import is_stacked, tensor_names, tensor_shape
 from kdtree_jax.loading.locate import Source, locate
 from kdtree_jax.loading.stored import EMBEDDING, HEAD, HasHead, check_stored, ties_head
 from kdtree_jax.loading.tensor_names import Place, by_bare_name, find_place
-from kdtree_jax.loading.transfer import open_checkpoint, with_progress
+from kdtree_jax.loading.transfer import keeps_scales_exact, open_checkpoint, with_progress
 from kdtree_jax.options import ModelName
 from kdtree_jax.targets import read_target_config
 
@@ -46,6 +46,31 @@ def open_new_weights(source: WeightSource, model: Any) -> "FromFolder | FromMapp
     return FromFolder(source, model)
 
 
+def refuse_rounding(
+    update: "FromFolder | FromMapping", model: Any, held: Mapping[str, np.dtype]
+) -> None:
+    """Refuses values that a new load would keep, and that the loaded dtypes would round.
+
+    Loading picks the dtype of a router and of INT4 scales from the first checkpoint, and the
+    programs are compiled for it. `held` has each loaded weight's.
+    """
+    weights = named_parameters(model)
+    packed = any(weight.role == "int4_scales" for weight in weights.values())
+    exact_scales = packed and keeps_scales_exact(model)
+
+    def widest(weight: Parameter) -> np.dtype:
+        return np.dtype("f4") if exact_scales and weight.role == "int4_scales" else weight.dtype
+
+    at_risk = {name for name in weights.keys() & held if held[name] != widest(weights[name])}
+    for part, value in update.arrays(only=at_risk):
+        dtype = held[part.name]
+        if value.dtype != dtype and (value.astype(dtype) != value.astype(np.float32)).any():
+            raise UserError(
+                f"{part.name} has values that {dtype} cannot hold, and it was loaded as that; "
+                f"cast it to {dtype} to accept the rounding, or make a new LLM, which keeps them"
+            )
+
+
 class FromFolder:
     def __init__(self, name: ModelName, model: Any) -> None:
         is_target = isinstance(model, HasHead)
@@ -57,13 +82,15 @@ class FromFolder:
             raise UserError(f"{source.name} has a head of its own, but the loaded one is tied")
         self.parts = set(_all_parts(model))
 
-    def arrays(self) -> Iterator[tuple[Part, Any]]:
-        arrays = with_progress(self._reader.arrays(), self._reader.model, "Updating")
+    def arrays(self, only: Container[str] | None = None) -> Iterator[tuple[Part, Any]]:
+        arrays = self._reader.arrays(only)
+        if only is None:
+            arrays = with_progress(arrays, self._reader.model, "Updating")
         return ((Part(name), array) for name, array in arrays)
 
 
 class FromMapping:
-    """It reads each value twice and keeps none, so the mapping may load them lazily."""
+    """It reads each value again when it needs it, so the mapping may load them lazily."""
 
     def __init__(self, tensors: Mapping[str, Any], model: Any) -> None:
         if not tensors or not all(isinstance(name, str) for name in tensors):
@@ -86,8 +113,10 @@ class FromMapping:
             self._check(name, *places[0])
         self.parts = {part for places in self._places.values() for part, _ in places}
 
-    def arrays(self) -> Iterator[tuple[Part, Any]]:
+    def arrays(self, only: Container[str] | None = None) -> Iterator[tuple[Part, Any]]:
         for name, places in self._places.items():
+            if only is not None and not any(part.name in only for part, _ in places):
+                continue
             array = _as_array(name, self._tensors[name])
             for part, place in places:
                 if place.expert is None:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -74,12 +74,13 @@ class OrbaxReader:
             if not path.is_dir():
                 raise UserError(f"{path} is missing; copy or convert the checkpoint again")
 
-    def arrays(self) -> NamedArrays:
+    def arrays(self, only: Container[str] | None = None) -> NamedArrays:
         from kdtree_jax.loading.orbax_io import read_part
 
         for path, names in self._parts.items():
-            part = read_part(path, names)
-            for name in names:
+            wanted = [name for name in names if only is None or name in only]
+            part = read_part(path, names) if wanted else {}
+            for name in wanted:
                 array = part.pop(name)
                 weight = self._weights[name]
                 where = f"{name} in {path}"

@@ -1,6 +1,5 @@
 """Replaces a loaded model's arrays one at a time, so that no second model is ever held."""
 
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -39,7 +38,6 @@ class Replacer:
             return
         old = self._arrays[part.name]
         if part.expert is None:
-            _warn_if_narrowed(value, weight, old.dtype)
             new = _overwritten(old, self._placed(value, weight, old.dtype))
         else:
             matrix = declare(weight.shape[1:], old.dtype, weight.axes[1:])
@@ -94,12 +92,3 @@ def _overwritten(old: Array, new: Array) -> Array:
 @partial(jax.jit, donate_argnums=0)
 def _with_expert(stack: Array, expert: int, matrix: Array) -> Array:
     return stack.at[expert].set(matrix)
-
-
-def _warn_if_narrowed(value: Any, weight: Parameter, dtype: Any) -> None:
-    """Loading narrows a router's weight if that rounds nothing, and the programs count on it."""
-    if dtype.itemsize < weight.dtype.itemsize and (value.astype(dtype) != value).any():
-        warnings.warn(
-            f"a router's new weights are rounded to {dtype}, in which the first ones were loaded",
-            stacklevel=1,
-        )

@@ -1,6 +1,6 @@
 """What the two checkpoint formats have in common."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import jax.numpy as jnp
@@ -45,7 +45,7 @@ class Reader(Protocol):
 
     model: Any  # the one given, or its untied form if the checkpoint has a head of its own
 
-    def arrays(self) -> NamedArrays:
+    def arrays(self, only: Container[str] | None = None) -> NamedArrays:
         """Reads the weights a few at a time, in the dtypes that they were stored in."""
 
 

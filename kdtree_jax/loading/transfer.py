@@ -20,21 +20,24 @@ from kdtree_jax.layers.parameter import (
     with_values,
 )
 from kdtree_jax.layers.prepare import fill_and_prepare
+from kdtree_jax.loading.fingerprint import Fingerprint
 from kdtree_jax.loading.huggingface import HuggingFaceReader
 from kdtree_jax.loading.locate import Source
 from kdtree_jax.loading.orbax import OrbaxReader, is_orbax, orbax_files
 from kdtree_jax.loading.stored import Loadable, NamedArrays, Reader
-from kdtree_jax.loading.weight_files import shard_files
+from kdtree_jax.loading.weight_files import refuse_rival_weights, shard_files
 from kdtree_jax.sharding import is_gpu
 
 
 def open_checkpoint(source: Source, model: Loadable) -> Reader:
     if source.is_preset:
         raise UserError(f"preset:{source.folder.name} has no weights; set load_format to dummy")
+    refuse_rival_weights(source)
     return (OrbaxReader if is_orbax(source) else HuggingFaceReader)(source, model)
 
 
 def weight_file_names(source: Source) -> Sequence[str]:
+    refuse_rival_weights(source)
     return (orbax_files if is_orbax(source) else shard_files)(source)
 
 
@@ -50,9 +53,11 @@ def with_progress(arrays: NamedArrays, model: Any, label: str, delay: float = 2)
             bar.update(array.size)
 
 
-def load_onto(reader: Reader, mesh: Mesh, label: str) -> Any:
+def load_onto(
+    reader: Reader, mesh: Mesh, label: str, fingerprint: Fingerprint | None = None
+) -> Any:
     """The reader's model, with its weights on the devices."""
-    return filled(reader.model, _placed_arrays(reader, mesh, label), mesh)
+    return filled(reader.model, _placed_arrays(reader, mesh, label, fingerprint), mesh)
 
 
 def filled[M](model: M, arrays: Iterable[tuple[str, jax.Array]], mesh: Mesh) -> M:
@@ -63,7 +68,9 @@ def filled[M](model: M, arrays: Iterable[tuple[str, jax.Array]], mesh: Mesh) -> 
     return with_values(model, dict(arrays))
 
 
-def _placed_arrays(reader: Reader, mesh: Mesh, label: str) -> Iterator[tuple[str, jax.Array]]:
+def _placed_arrays(
+    reader: Reader, mesh: Mesh, label: str, fingerprint: Fingerprint | None
+) -> Iterator[tuple[str, jax.Array]]:
     weights = named_parameters(reader.model)
     arrays = with_progress(reader.arrays(), reader.model, label)
     with ThreadPoolExecutor(1) as disk, ThreadPoolExecutor(len(mesh.local_devices)) as devices:
@@ -72,17 +79,24 @@ def _placed_arrays(reader: Reader, mesh: Mesh, label: str) -> Iterator[tuple[str
         while item := pending.result():
             pending = disk.submit(next, arrays, None)
             name, array = item
-            dtype = _device_dtype(array, weights[name], reader.model)
+            if fingerprint is not None:
+                fingerprint.add(name, array)
+            dtype = _device_dtype(array.dtype, weights[name], reader.model)
             yield name, put_shards(array, weights[name], dtype, mesh, devices)
 
 
-def _device_dtype(array: np.ndarray, weight: Parameter, model: Any) -> np.dtype:
+def keeps_scales_exact(model: Any) -> bool:
+    """The experts' kernel takes only bfloat16 scales, where XLA takes any."""
+    return model.kernel_backends()["routed_experts"] != "mosaic"
+
+
+def _device_dtype(stored: np.dtype, weight: Parameter, model: Any) -> np.dtype:
     """Some exports have float16 or float32 INT4 scales. They stay exact wherever they can."""
-    if weight.role != "int4_scales" or array.dtype == weight.dtype:
+    if weight.role != "int4_scales" or stored == weight.dtype:
         return weight.dtype
-    if model.kernel_backends()["routed_experts"] != "mosaic":
-        return np.dtype(np.float16 if array.dtype == np.float16 else np.float32)
-    problem = f"the checkpoint's {array.dtype} INT4 scales are rounded to bfloat16 for the kernel"
+    if keeps_scales_exact(model):
+        return np.dtype(np.float16 if stored == np.float16 else np.float32)
+    problem = f"the checkpoint's {stored} INT4 scales are rounded to bfloat16 for the kernel"
     warnings.warn(problem, stacklevel=1)
     return weight.dtype
 

@@ -1,15 +1,15 @@
 """Finds which files hold a Hugging Face checkpoint's tensors, or says why there are none."""
 
-import warnings
 from pathlib import PurePosixPath
 
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields
-from kdtree_jax.loading.locate import ADAPTER_FILE, Source
+from kdtree_jax.loading.locate import ADAPTER_FILE, MANIFEST_FILE, Source
 from kdtree_jax.loading.safetensors_file import read_header
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+_ADAPTER_FILES = ADAPTER_FILE, "adapter_model.safetensors", "adapter_model.bin"
 _PICKLES = "pytorch_model.bin", "pytorch_model.bin.index.json"
 # What else a folder may hold in place of weights that can be read, and what to do about it.
 _OTHER_FILES = {
@@ -21,12 +21,35 @@ _OTHER_FILES = {
 }
 
 
+def refuse_rival_weights(source: Source) -> None:
+    """Nothing in the files says whether an adapter has been merged, or which model is newer."""
+    if adapter := next(filter(source.has, _ADAPTER_FILES), None):
+        raise UserError(
+            f"{source.name} holds a PEFT adapter ({adapter}), which cannot be applied; merge it "
+            f"into its base model and save that to a new folder. If it is merged already, "
+            f"{_how_to_drop(source, 'the adapter_* files')}"
+        )
+    plain = filter(source.has, (INDEX_FILE, SINGLE_FILE))
+    if (source.folder / MANIFEST_FILE).exists() and (other := next(plain, None)):
+        raise _two_checkpoints(source, f"a converted one ({MANIFEST_FILE})", other)
+
+
+def _two_checkpoints(source: Source, first: str, second: str) -> UserError:
+    return UserError(
+        f"{source.name} holds two checkpoints, {first} and {second}; "
+        f"{_how_to_drop(source, 'the stale one')}"
+    )
+
+
+def _how_to_drop(source: Source, files: str) -> str:
+    if source.snapshot is None:
+        return f"move {files} away"
+    return f"download it to a folder without {files} (hf download --local-dir --exclude)"
+
+
 def tensor_files(source: Source) -> dict[str, str]:
     """Tensor name -> file. The index decides, so stray shards in the folder do not matter."""
     name = _entry_file(source)
-    if source.has(ADAPTER_FILE):
-        problem = "which is not applied; merge it into the weights, unless that has been done"
-        warnings.warn(f"{source.name} also holds a PEFT adapter, {problem}", stacklevel=1)
     source.fetch([name])
     if name.endswith(".json"):
         return _read_index(source, name)
@@ -50,15 +73,13 @@ def _entry_file(source: Source) -> str:
         raise UserError(f"{source.name} has no weights: {_why_no_weights(source)}")
     if has_index and has_single:
         source.fetch([INDEX_FILE])
-        shards = sorted(set(_read_index(source, INDEX_FILE).values()) - {SINGLE_FILE})
+        shards = set(_read_index(source, INDEX_FILE).values())
+        if SINGLE_FILE in shards and len(shards) > 1:  # it is one of the shards
+            return INDEX_FILE
         # Saving one file over a sharded checkpoint deletes the shards and leaves their index.
-        if not any(map(source.has, shards)):
+        if not any(map(source.has, sorted(shards - {SINGLE_FILE}))):
             return SINGLE_FILE
-        warnings.warn(
-            f"{source.name} holds two checkpoints: the shards of {INDEX_FILE}, which are loaded, "
-            f"and {SINGLE_FILE}, which transformers would load; delete the stale one",
-            stacklevel=1,
-        )
+        raise _two_checkpoints(source, f"the shards of {INDEX_FILE}", SINGLE_FILE)
     return INDEX_FILE if has_index else SINGLE_FILE
 
 
@@ -79,8 +100,6 @@ def _inside(fields: Fields, key: str) -> str:
 
 
 def _why_no_weights(source: Source) -> str:
-    if source.has(ADAPTER_FILE):
-        return "it is a PEFT adapter; merge it into its base model and save that"
     if pickled := next(filter(source.has, _PICKLES), None):
         return f"{pickled} is PyTorch's pickle format; save the model again as safetensors"
     for pattern, advice in _OTHER_FILES.items():

@@ -1,12 +1,17 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
-from kdtree_jax import SamplingParams
+from kdtree_jax import SamplingParams, convert
 from kdtree_jax.cli import prompts_file
+from kdtree_jax.cli.prompts_entry import make_entry
+from kdtree_jax.cli.results_file import Job
 from kdtree_jax.client.client import EngineClient
+from kdtree_jax.engine.request import Request
 from kdtree_jax.loading.blueprint import Blueprint
+from kdtree_jax.loading.fingerprint import Fingerprint
 from tests.support import draws, toy
 from tests.support.commands import SMALL
 
@@ -46,7 +51,7 @@ def batch(run, toy_target, tmp_path):
 
 @pytest.fixture
 def no_loading(monkeypatch):
-    monkeypatch.setattr(Blueprint, "load", lambda _: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(Blueprint, "load", lambda *_: pytest.fail("the model was loaded"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -123,11 +128,12 @@ def test_results_come_in_order_and_resume_loses_and_doubles_nothing(batch, tmp_p
 @pytest.mark.parametrize(
     ("existing", "flags", "status", "message"),
     [
-        (STORED_RESULT, ["--resume"], 0, "1/1"),
+        (STORED_RESULT, ["--resume"], 0, "cannot check that this is the same model"),
         (STORED_RESULT, [], 2, "pass --resume"),
         (STORED_RESULT, ["--resume", "--max-tokens", 4], 2, "another prompt or other settings"),
         (STORED_RESULT * 2, ["--resume"], 2, "line 2 answers another prompt"),
-        (STORED_RESULT.replace(": 1,", ": 2,"), ["--resume"], 2, "format version 1"),
+        (STORED_RESULT.replace(": 1,", ": 3,"), ["--resume"], 2, "format version 1 or 2"),
+        (STORED_RESULT.replace(": ", ":").strip(), ["--resume"], 2, "not end with a line break"),
         ("my notes", ["--resume"], 2, "not valid JSON"),
     ],
 )
@@ -138,6 +144,70 @@ def test_an_existing_file_is_never_damaged(
     result = batch('{"prompt_ids": [1, 2, 3]}', *flags)
     assert result[0] == status and message in result[2]
     assert (tmp_path / "out.jsonl").read_text() == existing
+
+
+@pytest.mark.parametrize(
+    ("field", "status"), [({"guided_json": None}, 0), ({"guided_regex": "a+"}, 2)]
+)
+def test_an_old_line_stands_unless_it_ignored_a_setting(field, status, batch, tmp_path, no_loading):
+    (tmp_path / "out.jsonl").write_text(
+        json.dumps(json.loads(STORED_RESULT) | {"extra": field}) + "\n"
+    )
+    assert batch(json.dumps({"prompt_ids": [1, 2, 3]} | field), "--resume")[0] == status
+
+
+def test_resume_takes_the_same_model_under_any_name_and_no_other(batch, toy_target, tmp_path):
+    output, text = tmp_path / "out.jsonl", '{"prompt_ids": [1, 2, 3]}\n' * 2
+    assert batch(text)[0] == 0
+    whole = output.read_text()
+    first = whole.splitlines(keepends=True)[0]
+    tuned = toy.target_tensors()
+    tuned["model.layers.2.mlp.experts.3.down_proj.weight_packed"][0, 0] ^= 1
+    toy.write_tokenizer(toy.write_like_kimi(tmp_path / "tuned", toy.TARGET, tuned))
+    rescaled = toy.TARGET | {"rope_theta": 9.0}
+    toy.write_tokenizer(toy.write_like_kimi(tmp_path / "rope", rescaled, toy.target_tensors()))
+    for written, flags, difference in [
+        (first, ["--model", tmp_path / "tuned"], "had the weights"),
+        (whole, ["--model", tmp_path / "tuned"], "had the weights"),
+        (first, ["--model", tmp_path / "rope"], "had the config"),
+        (first, ["--dtype", "bfloat16"], "pass --dtype float32"),
+    ]:
+        output.write_text(written)
+        status, _, err = batch(text, "--resume", *flags)
+        assert (status, output.read_text()) == (2, written)
+        assert "line 1 is from another model" in err and difference in err
+
+    convert.main(["--hf-path", str(toy_target), "--output", str(tmp_path / "converted")])
+    assert batch(text, "--resume", "--model", tmp_path / "converted")[0] == 0
+    one, two = map(json.loads, output.read_text().splitlines())
+    assert one["token_ids"] == two["token_ids"]
+    assert two["model"] == one["model"] | {"name": str(tmp_path / "converted")}
+
+
+def test_a_fingerprint_sees_any_row_of_a_large_weight_and_keeps_its_value():
+    def of(array):
+        (fingerprint := Fingerprint()).add("table", array)
+        return str(fingerprint)
+
+    table = (np.arange(5000 * 512) % 251).reshape(5000, 512).astype(np.float32)
+    assert of(table) == of(table.astype(toy.BF16)) == "362e892f915708ad"
+    table[1234] += 1
+    assert of(table) != "362e892f915708ad"
+
+
+def test_the_hash_follows_a_schemas_order_and_the_choice_of_tool():
+    def hash_of(**fields):
+        entry = make_entry("", {"prompt": "a", **fields}, SamplingParams())
+        return Job(entry, Request([1], entry.params)).hash()
+
+    tools = [{"name": "f"}]
+    hashes = [
+        hash_of(json_schema={"properties": {"a": {}, "b": {}}}),
+        hash_of(json_schema={"properties": {"b": {}, "a": {}}}),
+        hash_of(tools=tools),
+        hash_of(tools=tools, tool_choice="required"),
+    ]
+    assert len(set(hashes)) == 4
 
 
 def test_results_are_valid_json_and_resume_notices_a_changed_label(batch, tmp_path):

@@ -1,7 +1,6 @@
 """Each format of a prompts file, as people and programs save it."""
 
 import json
-import warnings
 
 import pytest
 
@@ -55,30 +54,32 @@ def test_cells_have_their_settings_types(read):
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "prompts", "warns"),
+    ("name", "text", "prompts"),
     [
-        ("a.csv", 'prompt\nWell, bye,\n"a,\nb"\n', ["Well, bye,", "a,\nb"], False),
-        ("a.csv", 'text\n"Well, bye"\nDear Ada,\n', ["text", "Well, bye", "Dear Ada,"], True),
-        ("a.csv", "One,,\nTwo; three,,\n", ["One", "Two; three"], True),
-        ("a.tsv", '"Hi" she said, twice\n', ['"Hi" she said, twice'], True),
-        ("a.txt", "\ufeffOne\n\ufeffTwo\n", ["One", "Two"], False),
-        ("a.txt", "Prompt, then answer\n", ["Prompt, then answer"], False),
-        ("a.json", json.dumps(TWO[0], indent=2), ["a"], False),
-        ("a.jsonl", "\n".join(json.dumps(each, indent=2) for each in TWO), ["a", "b"], False),
-        ("a.jsonl", "".join(f"\ufeff{json.dumps(each)}\r\n" for each in TWO), ["a", "b"], False),
+        ("a.csv", 'prompt\nWell, bye,\n"a,\nb"\n', ["Well, bye,", "a,\nb"]),
+        ("a.csv", "Prompt,,\nOne,,\nTwo; three,,\n", ["One", "Two; three"]),
+        ("a.txt", "\ufeffOne\n\ufeffTwo\n", ["One", "Two"]),
+        ("a.txt", "Prompt, then answer\n", ["Prompt, then answer"]),
+        ("a.json", json.dumps(TWO[0], indent=2), ["a"]),
+        ("a.jsonl", "\n".join(json.dumps(each, indent=2) for each in TWO), ["a", "b"]),
+        ("a.jsonl", "".join(f"\ufeff{json.dumps(each)}\r\n" for each in TWO), ["a", "b"]),
     ],
 )
-def test_the_prompts_of_other_files(name, text, prompts, warns, read):
-    with warnings.catch_warnings(record=True, action="always") as seen:
-        assert [entry.prompt for entry in read(name, text)] == prompts
-    assert ["no column named prompt" in str(each.message) for each in seen] == [True] * warns
+def test_the_prompts_of_other_files(name, text, prompts, read):
+    assert [entry.prompt for entry in read(name, text)] == prompts
 
 
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.csv", "id,question\n1,Hi\n", "line 1 has several columns.*none is named prompt"),
-        ("a.csv", "id;question\n1;Hi\n", "line 1 has several columns"),
+        ("a.csv", "id,question\n1,Hi\n", r"no column named prompt.*\['id', 'question'\]"),
+        ("a.csv", "id;question\n1;Hi\n", "no column named prompt"),
+        ("a.csv", "\nQuestion\nWhy?\n", r"no column named prompt, and line 2 holds \['Question'"),
+        ("a.csv", "prompt\na\nprompt\nb\n", "line 3 repeats the header"),
+        ("a.txt", "Prompt\nWhy?\n", "starts with a table's header"),
+        ("a.txt", '[\n "Why?",\n "How?"\n]', "item 1: expected an object"),
+        ("a.csv", "prompt,num_beams\na,4\n", "line 2: num_beams is 4, and only 1"),
+        ("a.csv", "prompt,n\na,1.000\n", "line 2: n must be an integer"),
         ("a.csv", "id,prompt\n1,Hi, you\n", "line 2 has 3 cells, but the header has 2"),
         ("a.csv", 'id,prompt\n1,"Hi\n2,you\n', "line 2: its quotes do not pair up"),
         ("a.csv", "id,prompt\n1,\n", "line 2 has no prompt"),
@@ -118,9 +119,51 @@ def test_a_near_miss_of_a_setting_is_an_error(key, read):
         read("a.jsonl", json.dumps({"prompt": "a", key: 1}))
 
 
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"bad_words": ["import"]},
+        {"useBeamSearch": True},
+        {"no_repeat_ngram_size": 2},
+        {"allowed_token_ids": [1]},
+        {"truncate_prompt_tokens": 5},
+        {"add_generation_prompt": False},
+        {"multi_modal_data": {"image": "a.png"}},
+        {"guided_choice": ["yes", "no"]},
+        {"structured_outputs": {"choice": ["yes", "no"]}},
+        {"structured_output": {"regex": "a"}},
+        {"grammar": 'root ::= "a"'},
+        {"thinking": False},
+        {"parameters": {"max_new_tokens": 5}},
+        {"extra_body": {"top_k": 5}},
+    ],
+    ids=lambda field: next(iter(field)),
+)
+def test_another_engines_setting_is_refused_by_name(field, read):
+    with pytest.raises(UserError, match=f"line 1: .*{next(iter(field))}"):
+        read("a.jsonl", json.dumps({"prompt": "a"} | field))
+
+
+@pytest.mark.parametrize(
+    ("field", "settings"),
+    [
+        ({"guided_json": {"type": "integer"}}, {"json_schema": {"type": "integer"}}),
+        ({"guided_json": '{"type": "integer"}'}, {"json_schema": {"type": "integer"}}),
+        ({"guided_regex": "a+"}, {"regex": "a+"}),
+        ({"structured_outputs": {"regex": "a+", "choice": None}}, {"regex": "a+"}),
+        ({"structured_outputs": {"json_object": True}}, {"json_schema": {"type": "object"}}),
+        ({"num_return_sequences": 3}, {"n": 3}),
+    ],
+)
+def test_another_engines_name_for_our_setting_is_obeyed(field, settings, read):
+    [entry] = read("a.jsonl", json.dumps({"prompt": "a"} | field))
+    assert (entry.params, entry.extra) == (SamplingParams(**settings), {})
+
+
 def test_other_fields_pass_through(read):
     names = "answer topic step speed prompt_id task_id idx type level source num_tokens"
-    extra = dict.fromkeys(names.split(), 1) | {"notes": None}
+    extra = dict.fromkeys(names.split(), 1) | {"notes": None, "thinking": "Hm", "grammar": 4}
+    extra |= {"options": {"A": "yes"}, "bad_words": [], "num_beams": 1.0}
     [entry] = read("a.jsonl", json.dumps({"prompt": "a", "best_of": 1} | extra))
     assert entry.labels == {"id": None, "extra": extra}
 
@@ -160,4 +203,5 @@ def test_entries_may_constrain_their_answers_and_calls(read):
     assert entries[2].params.regex == "a+"
     [row] = read("a.tsv", f"prompt\tjson_schema\ttool_choice\na\t{json.dumps(schema)}\trequired")
     assert (row.params.json_schema, row.chat_options) == (schema, {"tool_choice": "required"})
+    assert read("a.tsv", "prompt\tcache_salt\na\t007")[0].params.cache_salt == "007"
     assert read("a.tsv", "prompt\tregex\na\t[1]")[0].params.regex == "[1]"

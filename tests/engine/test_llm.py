@@ -301,7 +301,7 @@ def test_a_batch_file_records_a_failed_entry_and_goes_on(outputs, poisoned_targe
     for resume in [], ["--resume"]:
         assert generate.main([*map(str, flags), *resume]) == 1
         failed, sound = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
-        assert list(failed) == ["format_version", "index", "id", "request_hash", "error"]
+        assert list(failed) == ["format_version", "index", "id", "request_hash", "model", "error"]
         assert (failed["id"], "position 69" in failed["error"]) == (1, True)
         assert sound["token_ids"] == outputs[0]
 

@@ -120,8 +120,8 @@ def test_the_settings_are_flags_and_batch_fields(toy_target, tmp_path, capsys):
     model = "--model", toy_target, *commands.SMALL
     generate.main([*map(str, model), "--prompts-file", str(tmp_path / "in.json")])
     group, scored = map(json.loads, capsys.readouterr().out.splitlines())
-    assert [sample["token_ids"] for sample in group["samples"]] == [group["token_ids"]] * 2
-    assert (group["token_ids"], len(group["top_logprobs"][0])) == ([9] * 3, 2)
+    assert [sample["token_ids"] for sample in group["samples"]] == [[9] * 3] * 2
+    assert len(group["samples"][0]["top_logprobs"][0]) == 2 and "token_ids" not in group
     assert [top and len(top) for top in scored["prompt_top_logprobs"]] == [None, 1]
     assert "samples" not in scored
 

@@ -137,6 +137,26 @@ def test_a_mistake_is_found_before_anything_is_replaced(bad, message, llm, outpu
     assert llm.generate([PROMPTS[0]], TWENTY)[0].token_ids == outputs[0]
 
 
+@pytest.mark.parametrize(
+    "name", ["model.layers.2.mlp.gate.weight", "model.layers.1.mlp.experts.3.up_proj.weight_scale"]
+)
+def test_values_that_a_new_load_would_keep_are_never_rounded(
+    name, toy_target, tmp_path, monkeypatch
+):
+    load = Blueprint.load
+    monkeypatch.setattr(Blueprint, "load", lambda blueprint: probes.as_on_a_gpu(load(blueprint)))
+    llm = LLM(toy_target, **PLAIN | {"dtype": "bfloat16", "kernel_backend": "xla"})
+    # All of a stack's experts share a dtype.
+    wide = {n: a.astype(np.float32) if a.dtype == toy.BF16 else a for n, a in NEW.items()}
+    finer = wide | {name: wide[name] * np.float32(1 + 2**-12)}
+    head = np.array(arrays_of(llm)[f"target.{HEAD}"])
+    for source in finer, toy.write_like_kimi(tmp_path, toy.TARGET, finer):
+        with pytest.raises(UserError, match="has values that bfloat16 cannot hold"):
+            llm.update_weights(source)
+        np.testing.assert_array_equal(arrays_of(llm)[f"target.{HEAD}"], head)
+    llm.update_weights({name: wide[name]})
+
+
 def test_other_mistakes_are_named(llm, tmp_path):
     toy.write_like_kimi(tmp_path, toy.TARGET | {"rope_theta": 100.0}, NEW)
     with pytest.raises(UserError, match="config differs from the loaded model's in attention"):

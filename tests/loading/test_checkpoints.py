@@ -101,12 +101,11 @@ def test_the_index_cannot_point_outside_the_folder(folder):
 def test_files_come_from_the_index_and_no_code_runs(folder):
     expected = arrays(folder)
     zeros = {name: np.zeros_like(tensor) for name, tensor in toy.target_tensors().items()}
-    for name in ("model.safetensors", toy.shard_name(0, 1), toy.shard_name(8, 9)):
+    for name in toy.shard_name(0, 1), toy.shard_name(8, 9):
         save_file(zeros, folder / name)
     (folder / "modeling.py").write_text("raise SystemExit('the checkpoint was executed')")
     toy.write_config(folder, toy.TARGET | {"auto_map": {"AutoConfig": "modeling.Config"}})
-    with pytest.warns(UserWarning, match="holds two checkpoints"):
-        assert_same(arrays(folder), expected)
+    assert_same(arrays(folder), expected)
 
 
 def test_one_file_with_harmless_extras_loads_the_same(folder, tmp_path_factory, monkeypatch):

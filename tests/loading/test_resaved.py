@@ -132,7 +132,7 @@ def test_what_cannot_load_gives_its_cause(config, changes, message, tmp_path):
         (["config.json", "pytorch_model.bin"], "pickle format; save the model again"),
         (["config.json", "model-00001-of-00002.safetensors"], f"copy its {INDEX}"),
         (["config.json", "consolidated.safetensors"], "must be named model.safetensors"),
-        (["config.json", "adapter_config.json"], "it is a PEFT adapter"),
+        (["config.json", "adapter_config.json"], "holds a PEFT adapter"),
         (["adapter_config.json"], "it is a PEFT adapter"),
         (["model.gguf"], "GGUF"),
         (["checkpoint-500/config.json"], "such as .*checkpoint-500"),
@@ -157,9 +157,33 @@ def test_one_file_saved_over_shards_is_found(tmp_path):
 
     (tmp_path / "model.safetensors").rename(tmp_path / "ema.safetensors")
     toy.write_config(tmp_path, TIED | {"transformers_weights": "ema.safetensors"})
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.warns(UserWarning, match="adapter, which is not applied"):
-        np.testing.assert_equal(arrays(tmp_path), expected)
+    np.testing.assert_equal(arrays(tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("adapter_config.json", "PEFT adapter.*If it is merged already, move the adapter_"),
+        ("adapter_model.safetensors", "PEFT adapter"),
+        ("model.safetensors", f"two checkpoints, the shards of {INDEX} and model.safetensors"),
+        ("kdtree_jax.json", "two checkpoints, a converted one"),
+    ],
+)
+def test_weights_that_would_be_passed_over_are_refused(name, message, tmp_path):
+    toy.write_checkpoint(tmp_path, TIED, without(trained(), HEAD))
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(UserError, match=message):
+        arrays(tmp_path)
+
+
+def test_the_single_files_name_may_be_one_of_the_shards(tmp_path):
+    expected = arrays(toy.write_checkpoint(tmp_path, TIED, without(trained(), HEAD)))
+    shard = min(tmp_path.glob("*.safetensors"))
+    shard.rename(tmp_path / "model.safetensors")
+    (tmp_path / INDEX).write_text(
+        (tmp_path / INDEX).read_text().replace(shard.name, "model.safetensors")
+    )
+    np.testing.assert_equal(arrays(tmp_path), expected)
 
 
 def test_the_padding_of_an_odd_vocabulary_is_never_chosen_and_has_no_probability(tmp_path):
