@@ -16,16 +16,16 @@ from kdtree_jax.benchmarks import (
     overlap,
     pretrained,
     requests,
-    sampling,
     server,
     serving,
-    throughput,
+    start,
 )
 from kdtree_jax.benchmarks import round as round_times
 from kdtree_jax.cli import command, model_flags
 
 JSON_FORMAT_VERSION = 1
 _ON_A_MODEL = {
+    "start": start,
     "round": round_times,
     "serving": serving,
     "server": server,
@@ -33,12 +33,11 @@ _ON_A_MODEL = {
     "auto": auto,
     "decode": decode,
     "pretrained": pretrained,
-    "throughput": throughput,
     "requests": requests,
     "memory": memory,
     "overlap": overlap,
 }
-_ON_THEIR_OWN = {"kernels": kernels, "sampling": sampling}
+_ON_THEIR_OWN = {"kernels": kernels}
 _NARROWEST_COLUMN = 9
 
 

@@ -9,8 +9,9 @@ from kdtree_jax.inputs import InputProcessor
 from kdtree_jax.layers.parameter import bytes_per_device, named_parameters
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.loading.device_memory import DeviceMemory
-from kdtree_jax.loading.memory_plan import MemoryPlan
+from kdtree_jax.loading.memory_plan import MemoryPlan, Passes
 from kdtree_jax.options import Options
+from kdtree_jax.runner.all_reduce import plan_fast_all_reduce
 from kdtree_jax.runner.buckets import CPU_BUDGETS, Buckets, gpu_budgets
 from kdtree_jax.runner.model_runner import ModelRunner
 from kdtree_jax.sharding import make_mesh
@@ -68,8 +69,12 @@ class EngineConfig:
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
             max_cache_tokens=max_cache_tokens,
-            tokens_a_pass=buckets.tokens_a_pass,
+            passes=Passes(buckets.tokens_a_pass, sum(size.nodes for size in buckets.round_sizes)),
         )
+        if not options.capture_collectives:  # a graph cannot capture XLA's all-reduce kernel
+            fast = plan_fast_all_reduce(blueprint, buckets, memory)
+            buckets = replace(buckets, fast_all_reduce=tuple(fast))
+            plan = replace(plan, scratch=sum(fast.values()))
         return cls(
             blueprint, buckets, plan, options.enable_prefix_caching, options.capture_collectives
         )

@@ -1,10 +1,11 @@
 """The device mesh, and the table that maps weights' logical axes onto it."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from kdtree_jax.errors import UserError, require_int
 
@@ -69,3 +70,9 @@ def make_mesh(shards: int) -> Mesh:
             f"without a device; together they have {len(devices)}"
         )
     return Mesh(np.array(devices[:shards]), (MESH_AXIS,))
+
+
+def device_zeros(shape: tuple[int, ...], dtype: Any, sharding: NamedSharding) -> jax.Array:
+    """Copied from the host, since `jnp.zeros` would compile a program for each shape."""
+    shard = np.zeros(sharding.shard_shape(shape), jax.numpy.dtype(dtype))
+    return jax.make_array_from_callback(shape, sharding, lambda _: shard.copy())

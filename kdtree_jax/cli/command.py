@@ -12,11 +12,10 @@ from typing import Any, NoReturn
 import jax
 from tqdm import tqdm
 
-from kdtree_jax.cli import hosts, program_cache
+from kdtree_jax.cli import hosts, process
 from kdtree_jax.engine.delta import NonFiniteLogitsError
 from kdtree_jax.errors import HangError, MachineError, UserError
 from kdtree_jax.hosts.job import HostError, Job
-from kdtree_jax.loading.device_memory import raise_memory_fraction
 from kdtree_jax.version import __version__
 from pallas_kernels.backends import BackendError
 
@@ -37,9 +36,8 @@ class Parser(argparse.ArgumentParser):
 
 def run(main: Callable[[], int | None]) -> NoReturn:
     """`main` may return an exit status."""
-    raise_memory_fraction()
     warnings.showwarning = _show_warning
-    program_cache.turn_on()
+    process.configure()
     try:
         status = main()
         sys.stdout.flush()
@@ -83,8 +81,6 @@ def note(text: str, end: str = "\n") -> None:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    if removed := program_cache.remove_damaged(str(message)):
-        message = f"{removed[0]} was damaged, so it is compiled again"
     note(f"warning: {message}")
 
 

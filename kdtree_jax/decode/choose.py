@@ -17,7 +17,7 @@ def choose_tokens(
     positions: Int32[Array, "B Q"],
     rows: Rows,
     tree: Tree | None = None,
-    barred: Int32[Array, "B #Q words"] | None = None,
+    barred: Int32[Array, "B Q words"] | None = None,
 ) -> Choice:
     """`positions` are the chosen tokens' own. Code for settings that `rows` lacks is left out."""
     runtime = target.runtime
@@ -25,12 +25,9 @@ def choose_tokens(
     edited = edit_logits(logits, rows, tree, runtime, barred)
     if rows.sampler is None:
         return Choice(*greedy_tokens(edited, runtime), logprobs=None)
-    choice = sample_tokens(edited, positions, rows.sampler, runtime)
-    if rows.edits is None and barred is None:
-        return choice
-    # Reported log-probabilities are the target's, from before the edits.
+    # Reported log-probabilities are the target's own, from before any edit.
+    choice = sample_tokens(edited, positions, rows.sampler, runtime, unedited=logits)
     if rows.edits is None:
-        return choice._replace(logprobs=score_tokens(logits, choice.tokens, 1, runtime).logprobs)
-    return Choice(
-        choice.tokens, choice.valid, *score_tokens(logits, choice.tokens, MAX_TOP_LOGPROBS, runtime)
-    )
+        return choice
+    scores = score_tokens(logits, choice.tokens, MAX_TOP_LOGPROBS, runtime)
+    return Choice(choice.tokens, choice.valid, *scores)

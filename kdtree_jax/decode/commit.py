@@ -50,7 +50,7 @@ def extend_caches(
     weights: Weights,
     caches: Caches,
     rows: Rows,
-    target_kv: Sequence[Float[Array, "B Q width"]],
+    target_kv: Float[Array, "layers B Q width"],
     taps: Sequence[Float[Array, "B N hidden"]],
     counts: Int32[Array, "B"],
     path: Int32[Array, "B N"] | None = None,
@@ -81,5 +81,5 @@ def extend_drafter_cache(
     positions = lengths[:, None] + jnp.arange(taps[0].shape[1], dtype=jnp.int32)
     kv = weights.drafter.context_kv(taps, positions)
     backend = weights.target.runtime.kernel_backend
-    drafter = append(caches.drafter, kv, page_table, lengths, counts, backend=backend)
+    drafter = append(caches.drafter, jnp.stack(kv), page_table, lengths, counts, backend=backend)
     return caches._replace(drafter=drafter)

@@ -18,7 +18,7 @@ def edit_logits(
     rows: Rows,
     tree: Tree | None,
     runtime: Runtime,
-    barred: Int32[Array, "B #Q words"] | None = None,
+    barred: Int32[Array, "B Q words"] | None = None,
 ) -> Float32[Array, "B Q vocab_shard"]:
     """In vLLM's order. Without a tree, Q is 1. Neutral settings change no bit.
 

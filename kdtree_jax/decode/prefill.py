@@ -36,5 +36,5 @@ def _prefill_chunk(chunk: int, weights: Weights, caches: Caches, rows: Rows) -> 
     # The writes depend on the final logits only so that XLA runs them after attention has read
     # the cache. Without that order, it copies each layer's whole cache.
     kept = jnp.where(prompt_done & ~choice.valid[:, 0], 0, counts)
-    caches, rows = extend_caches(weights, caches, rows, out.kv, out.taps, kept)
+    caches, rows = extend_caches(weights, caches, rows, jnp.stack(out.kv), out.taps, kept)
     return caches, emit(rows, choice, offered=prompt_done.astype(jnp.int32))[0]

@@ -54,8 +54,6 @@ class Rows(NamedTuple):
     sampler: Sampler | None = None
     logprobs: Float32[Array, "B max_model_len"] | None = None  # of the output, placed as `tokens`
     edits: LogitEdits | None = None
-    prices: Float32[Array, "B Q"] | None = None  # of each node, if trees are to be cut by them
-    barred: Int32[Array, "B 1 words"] | None = None  # a bit for each token that no node may choose
 
 
 class DecodeState(NamedTuple):

@@ -80,3 +80,18 @@ class Weights:
         arguments = partition_specs(self), Caches(*specs), in_specs
         sharded = per_shard(step, self.mesh, arguments, (Caches(*specs), out_specs))
         return sharded(self, caches, inputs)
+
+    def read_sharded[In, Out](
+        self,
+        step: Callable[["Weights", Caches, In], Out],
+        caches: Caches,
+        inputs: In,
+        *,
+        out_specs: Any = REPLICATED,
+    ) -> Out:
+        """As `run_sharded`, for a step that leaves the caches as they are."""
+
+        def with_no_caches(weights: Weights, caches: Caches, inputs: In) -> tuple[Caches, Out]:
+            return Caches((), ()), step(weights, caches, inputs)
+
+        return self.run_sharded(with_no_caches, caches, inputs, out_specs=out_specs)[1]

@@ -23,10 +23,8 @@ class BatchPolicy:
         """`rows` of the running sequences decode in this step. The others will soon."""
         ready = self._runner.ready
         mode = self._runner.buckets.mode_for(sequence.params for sequence in running)
-        masked = any(sequence.matcher and sequence.decoding for sequence in running)
-        ideal = Batch(self._runner.buckets.batch_for(len(running)), mode, masked)
-        alike = (batch for batch in ready if batch.masked == masked)
-        fitting = [batch for batch in alike if batch.size >= rows and batch.mode >= mode]
+        ideal = Batch(self._runner.buckets.batch_for(len(running)), mode)
+        fitting = [batch for batch in ready if batch.size >= rows and batch.mode >= mode]
         patience = max(self._runner.last_compile_seconds, _LEAST_PATIENCE_SECONDS)
         none_holds_all = all(batch.size < ideal.size for batch in fitting)
         self._oversized = ideal not in ready
@@ -37,6 +35,6 @@ class BatchPolicy:
             self._oversized_seconds = 0.0
         return min(fitting)
 
-    def add_step(self, seconds: float) -> None:
+    def add_round(self, seconds: float) -> None:
         if self._oversized:
             self._oversized_seconds += seconds

@@ -1,6 +1,8 @@
 """What callers put in the engine's inbox, and how process 0 passes it on to other hosts."""
 
 from dataclasses import asdict
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from kdtree_jax.decode.sampling_params import SamplingParams
@@ -38,20 +40,23 @@ def to_json(commands: list[Command]) -> list[Any]:
     def fields(command: Command) -> list[Any]:
         if not isinstance(command, Submit):
             return list(command)
-        requests = [(ids, asdict(params), grammar) for ids, params, grammar in command.requests]
-        return [*command[:2], requests]
+        # A prompt's samples are neighbours, so its ids and its grammar travel once.
+        prompts = groupby(command.requests, key=itemgetter(0, 2))
+        return [*command[:2], [(*key, [asdict(each[1]) for each in run]) for key, run in prompts]]
 
     return [[type(command).__name__, *fields(command)] for command in commands]
 
 
 def from_json(records: list[Any]) -> list[Command]:
-    def request(ids: list[int], params: dict[str, Any], grammar: list[Any] | None) -> Submitted:
-        return ids, SamplingParams(**params), None if grammar is None else Grammar(*grammar)
-
     def command(name: str, *fields: Any) -> Command:
         if name != Submit.__name__:
             return _KINDS[name](*fields)
-        caller, first_index, requests = fields
-        return Submit(caller, first_index, [request(*each) for each in requests])
+        caller, first_index, prompts = fields
+        requests = [
+            (ids, SamplingParams(**params), grammar and Grammar(*grammar))
+            for ids, grammar, samples in prompts
+            for params in samples
+        ]
+        return Submit(caller, first_index, requests)
 
     return [command(*record) for record in records]

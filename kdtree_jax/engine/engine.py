@@ -35,12 +35,13 @@ class Engine:
         self.hosts = Hosts()
         self.prefix_caching = prefix_caching
         runtime = runner.weights.target.runtime
-        options = runtime, runner.buckets, runner.pages, runner.inputs, prefix_caching
+        options = runtime, runner.buckets, runner.pages, runner.limits, prefix_caching
         self.hosts.agree("models or options", lambda: options, self._check_job)
 
         decide = partial(self.hosts.decide, while_waiting=self.inbox.check)
         self.loop = EngineLoop(runner, self._deliver, decide)  # other threads may only read it
         runner.on_progress = self._check_still_wanted
+        runner.wait_for_hosts = partial(self.hosts.meet, self.inbox.check)
         self._callers = count()
         self._calling = threading.Lock()
         self._held = deque[Submit | RunTask | Abort]()  # behind a task that waits for its turn
@@ -65,11 +66,11 @@ class Engine:
             grammars = loop.runner.grammars
             if grammars is not None:
                 grammars.index_vocabulary()
-            kinds = (False,) if grammars is None else (False, True)
             buckets = loop.runner.buckets
-            batches = starmap(Batch, product(buckets.batch_sizes, buckets.modes, kinds))
+            batches = starmap(Batch, product(buckets.batch_sizes, buckets.modes))
             loop.runner.prepare(batches, scoring=True, progress=self.hosts.leads)
-            loop.runner.rehearse()
+            if not loop.runner.weights.on_gpu:  # there, compiling has done it
+                loop.runner.rehearse()
 
         self.run_when_idle("warm_up", warm_up)
 
@@ -152,7 +153,7 @@ class Engine:
         if isinstance(command, Stop):
             raise EngineClosedError
         if isinstance(command, Abort):  # at once, and again in its turn for what is still held
-            self.loop.abort(*command)
+            self.loop.ledger.abort(*command)
         self._held.append(command)
 
     def _release_held(self) -> None:
@@ -162,7 +163,7 @@ class Engine:
                     for index, request in enumerate(requests, first_index):
                         self.loop.add(caller, index, *request)
                 case Abort(caller, index):
-                    self.loop.abort(caller, index)
+                    self.loop.ledger.abort(caller, index)
                     if index is None:
                         self._closed_callers.append(caller)
                 case RunTask(caller):
@@ -196,7 +197,7 @@ class Engine:
         if (job := self.hosts.job) is not None and not isinstance(error, EngineClosedError):
             error = job.fail(f"{type(error).__name__}: {error}")
         self.inbox.shut(error)
-        self.loop.compile_queue.close()
+        self.loop.grammar_queue.close()
         if self._watchdog is not None:
             self._watchdog.stop()
         if isinstance(error, EngineClosedError):

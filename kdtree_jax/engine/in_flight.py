@@ -1,8 +1,9 @@
-"""What the engine thread remembers of a step that it has sent and not yet read."""
+"""The passes that the device has been given, and the host has not read yet."""
 
-from collections.abc import Iterator
-from operator import itemgetter
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,27 +11,25 @@ import numpy as np
 from kdtree_jax.decode.round import RoundResult
 from kdtree_jax.engine.auto.budget import Workload
 from kdtree_jax.engine.auto.tuner import TreeChoice
-from kdtree_jax.engine.delta import Delta
 from kdtree_jax.layers.embed_head import Scores
-from kdtree_jax.runner.report import Reports, RowReport, StepReport, read_scores
+from kdtree_jax.runner.report import Report, RowReport, read_rows, read_scores
 from kdtree_jax.scheduler.sequence import Sequence
-from kdtree_jax.text.grammar.matcher import Mask
 
 
 class Member(NamedTuple):
-    """A sequence as it was when a step took it along."""
+    """A sequence as it was when a pass took it along."""
 
     sequence: Sequence
-    restarts: int
+    preemptions: int
 
     @classmethod
     def of(cls, sequence: Sequence) -> "Member":
-        return cls(sequence, sequence.restarts)
+        return cls(sequence, sequence.preemptions)
 
     @property
     def stayed(self) -> bool:
-        """If it has ended or restarted since, that step's result is of no use."""
-        return self.sequence.slot is not None and self.sequence.restarts == self.restarts
+        """If it has ended or been preempted since, that pass's result is of no use to it."""
+        return self.sequence.slot is not None and self.sequence.preemptions == self.preemptions
 
 
 def staying(members: list[Member]) -> dict[int, Sequence]:
@@ -39,43 +38,65 @@ def staying(members: list[Member]) -> dict[int, Sequence]:
 
 
 class SentPrefill(NamedTuple):
-    result: jax.Array
+    report: jax.Array
     sequences: set[Sequence]
-    starts: list[tuple[Member, Reports]]
+    starts: list[tuple[Member, Report]]
     scored: list[tuple[Member, int]]  # if any tile is scored: each tile's sequence and page
 
     def scores(self) -> Iterator[tuple[Sequence, Scores]]:
         """A page at a time, in each prompt's order."""
         for tile, (member, page) in enumerate(self.scored):
             if member.stayed and (tokens := member.sequence.tokens_to_score(page)):
-                yield member.sequence, read_scores(np.asarray(self.result)[tile, : len(tokens)])
+                yield member.sequence, read_scores(np.asarray(self.report)[tile, : len(tokens)])
 
     def first_tokens(self) -> Iterator[tuple[Sequence, RowReport]]:
-        for member, reports in self.starts:
+        for member, report in self.starts:
             if member.stayed:
-                yield member.sequence, StepReport(reports).rows()[0]
+                yield member.sequence, read_rows(np.asarray(report))[0]
 
 
-class SentRounds(NamedTuple):
-    result: Reports
+class SentRound(NamedTuple):
+    report: Report
     members: list[Member]  # by row
     choice: TreeChoice
-    workload: Workload | None  # None if `auto` did not choose this step
-    trees: RoundResult | None
-    held: dict[int, Mask] | None = None  # by row
+    workload: Workload | None  # None if `auto` did not choose this round
+    result: RoundResult | None  # if the engine was made to show its trees
 
-    def deltas(
-        self, rows: list[RowReport], seconds: float
-    ) -> Iterator[tuple[Sequence, RowReport, Delta]]:
-        """Each delta has only what describes the rounds."""
-        trees = jax.device_get(self.trees)
-        for row, sequence in staying(self.members).items():
-            ran = [index for index, count in enumerate(rows[row].counts) if count]
-            delta = Delta(
-                request=sequence.index,
-                round_counts=[rows[row].counts[index] for index in ran],
-                budget=self.choice.budget,
-                round_seconds=seconds,
-                trees=[jax.tree.map(itemgetter((i, row)), trees) for i in ran] if trees else (),
-            )
-            yield sequence, rows[row], delta
+
+class Pipeline[Sent]:
+    """Holds the passes in order, and shares out the time among those that overlap.
+
+    A pass is charged its own dispatches, and whatever else goes by while it is the oldest. That is
+    its device time if a dispatch returns at once, and also if it blocks until the pass has run.
+    """
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.steps = deque[Sent]()
+        self._clock = clock
+        self._dispatch_seconds = deque[float]()  # of each of the steps
+        self._unadded_seconds: float | None = None  # of the pass that is being sent
+        self._charged_until = 0.0
+
+    @contextmanager
+    def dispatching(self) -> Iterator[None]:
+        """Times one dispatch of the pass that will be added next."""
+        start = self._clock()
+        if not self.steps and self._unadded_seconds is None:
+            self._charged_until = start  # idle time is nobody's
+        yield
+        seconds = self._clock() - start
+        self._charged_until += seconds
+        self._unadded_seconds = (self._unadded_seconds or 0.0) + seconds
+
+    def add(self, sent: Sent) -> None:
+        self.steps.append(sent)
+        self._dispatch_seconds.append(self._unadded_seconds or 0.0)
+        self._unadded_seconds = None
+
+    def collect(self, wait: Callable[[Sent], Any]) -> tuple[Sent, float]:
+        """The oldest pass, once it has run, and its seconds."""
+        sent = self.steps.popleft()
+        wait(sent)
+        since = self._charged_until
+        self._charged_until = self._clock()
+        return sent, self._dispatch_seconds.popleft() + self._charged_until - since

@@ -16,6 +16,9 @@ from kdtree_jax.hosts.job import Job
 _ENGINES = count()  # every process makes its engines in the same order
 _CLOSED = "closed"
 
+# Gives process 0's result of a function, on every host. It travels as JSON.
+Decide = Callable[[Callable[[], list[Any]]], list[Any]]
+
 
 def _same(value: Any) -> Any:
     return value
@@ -52,6 +55,15 @@ class Hosts:
         for process in range(1, job.processes):
             job.put(f"{folder}/{process}", record)
         return decision
+
+    def meet(self, while_waiting: Callable[[], None]) -> None:
+        """Waits until the engine thread of every process has come here."""
+        if (job := self.job) is None:
+            return
+        folder = f"{self._name}/meeting{next(self._decisions)}"
+        job.put(f"{folder}/{job.process}", True)
+        for process in range(job.processes):
+            job.get(f"{folder}/{process}", while_waiting)
 
     def agree(
         self, what: str, describe: Callable[[], Any], while_waiting: Callable[[], None]

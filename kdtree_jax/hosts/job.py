@@ -7,14 +7,15 @@ so it neither stalls the steps in flight nor hangs when a host has died.
 import json
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import jax
-from jax._src.distributed import global_state  # JAX has no public way to its store
 
-_POLL_MS = 200
+_BLOCKING_MS = 200
+_POLL_SECONDS = 0.005
+_WATCH_SECONDS = 0.2
 _FAILURE = "failure"
 
 
@@ -32,15 +33,16 @@ class Job:
     """Values are JSON. Nothing here starts a back end."""
 
     def __init__(self) -> None:
+        from jax._src.distributed import global_state  # JAX has no public way to its store
+
         self.process: int = global_state.process_id
         self.processes: int = global_state.num_processes
         self._store: Any = global_state.client
 
     @classmethod
     def of_several_hosts(cls) -> "Job | None":
-        return (
-            cls() if jax.distributed.is_initialized() and global_state.num_processes > 1 else None
-        )
+        job = cls() if jax.distributed.is_initialized() else None
+        return job if job is not None and job.processes > 1 else None
 
     def put(self, key: str, value: Any) -> None:
         self._store.key_value_set(f"kdtree/{key}", json.dumps(value))
@@ -49,14 +51,19 @@ class Job:
         self._store.key_value_delete(f"kdtree/{key}")
 
     def get(self, key: str, while_waiting: Callable[[], None]) -> Any:
-        """Waits for the key. `while_waiting` is called now and then, and may raise."""
+        """Waits for the key. `while_waiting` is called now and then, and may raise.
+
+        The store remembers a blocking read until its key is set, even after it has timed out. So
+        a long wait blocks only once, and then polls.
+        """
+        key = f"kdtree/{key}"
+        with _unless("DEADLINE_EXCEEDED"):
+            return json.loads(self._store.blocking_key_value_get(key, _BLOCKING_MS))
         while True:
-            try:
-                return json.loads(self._store.blocking_key_value_get(f"kdtree/{key}", _POLL_MS))
-            except jax.errors.JaxRuntimeError as error:
-                if "DEADLINE_EXCEEDED" not in str(error):
-                    raise
             while_waiting()
+            with _unless("NOT_FOUND"):
+                return json.loads(self._store.key_value_try_get(key))
+            time.sleep(_POLL_SECONDS)
 
     def values(self, folder: str) -> list[Any]:
         return [json.loads(text) for _, text in self._store.key_value_dir_get(f"kdtree/{folder}")]
@@ -81,6 +88,16 @@ class Job:
         return next((HostError(*record) for record in self.values(_FAILURE)), None)
 
 
+@contextmanager
+def _unless(code: str) -> Iterator[None]:
+    """Ignores the store's error with this code."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if code not in str(error):
+            raise
+
+
 class Watchdog:
     """Reports a job's failure from a thread of its own, as others may hang in a collective."""
 
@@ -97,7 +114,7 @@ class Watchdog:
             self._thread.join()
 
     def _watch(self, job: Job, on_failure: Callable[[HostError], None]) -> None:
-        while not self._stopped.wait(_POLL_MS / 1000):
+        while not self._stopped.wait(_WATCH_SECONDS):
             try:
                 failure = job.failure()
             except jax.errors.JaxRuntimeError:

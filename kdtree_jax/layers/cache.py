@@ -1,6 +1,5 @@
 """The paged cache: one [pages, 64, width] array for each layer."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,7 +45,7 @@ class AttentionMetadata(NamedTuple):
         """The pages to attend to. In packed prefill, a row's context may be in this very pass."""
         if self.write_counts is None:
             return pages
-        return append((pages,), (kv,), self.page_table, self.lengths, self.write_counts)[0]
+        return append((pages,), kv[None], self.page_table, self.lengths, self.write_counts)[0]
 
     @classmethod
     def of_sequence(
@@ -71,8 +70,8 @@ class CacheLayout:
 
     @property
     def entry_spec(self) -> PartitionSpec:
-        """Of new entries [B, Q, width], which are in no page yet."""
-        return partition_spec((None, None, self.axis))
+        """Of new entries [layers, B, Q, width], which are in no page yet."""
+        return partition_spec((None, None, None, self.axis))
 
     def entry_bytes(self, shards: int) -> int:
         """Of one token's entries in all layers, on a device that has them."""
@@ -103,7 +102,7 @@ def pages_for(tokens: int) -> int:
 
 def append(
     cache: Cache,
-    kv: Sequence[Float[Array, "B Q width"]],
+    kv: Float[Array, "layers B Q width"],
     page_table: Int32[Array, "B P"],
     lengths: Int32[Array, "B"],
     counts: Int32[Array, "B"],
@@ -114,9 +113,7 @@ def append(
 
     With a `path`, they are the entries of its first nodes.
     """
-    if not cache:
-        return cache
-    batch, nodes, width = kv[0].shape
+    layers, batch, nodes, width = kv.shape
     index = jnp.arange(nodes if path is None else path.shape[1], dtype=jnp.int32)
     first_nodes = nodes * jnp.arange(batch, dtype=jnp.int32)[:, None]
     sources = first_nodes + (index if path is None else jnp.maximum(path, 0))
@@ -124,6 +121,6 @@ def append(
     pages = jnp.take_along_axis(page_table, columns, 1, mode="clip")
     # The other entries aim past the last page and are dropped, never clamped onto live ones.
     pages = jnp.where(index < counts[:, None], pages, NO_PAGE)
-    entries = [new.reshape(-1, width) for new in kv]
+    entries = kv.reshape(layers, -1, width)
     places = sources.ravel(), pages.ravel(), rows.ravel()
     return write_entries(cache, entries, *places, backend=backend)

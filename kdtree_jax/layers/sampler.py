@@ -45,15 +45,20 @@ def sample_tokens(
     positions: Int32[Array, "B Q"],
     sampler: Sampler,
     runtime: Runtime,
+    unedited: Float32[Array, "B Q vocab_shard"] | None = None,
 ) -> Choice:
     """Applies temperature, top-k, top-p and min-p, in that order, and draws for `positions`.
 
-    Tokens that tie with the last one kept are kept too, except that `top_k` 1 is greedy.
+    Tokens that tie with the last one kept are kept too, except that `top_k` 1 and `top_p` 0 are
+    greedy. If a mask or a penalty has changed `logits`, log-probabilities come from `unedited`.
     """
+    unedited = logits if unedited is None else unedited
     temperature, top_k, top_p, min_p = jax.tree.map(lambda each: each[:, None, None], sampler[:4])
     greedy = (temperature < np.finfo(np.float32).tiny) | (top_k == 1)
+    if top_p is not None:
+        greedy |= top_p == 0
     temperature = jnp.where(greedy, 1, temperature)
-    top, total, tempered_total = _totals(logits, temperature, runtime)
+    top, tempered_total, log_total = _totals(logits, temperature, unedited, runtime)
     gaps = (logits - top) / temperature
     odds = jnp.exp(gaps)
     kept = odds >= min_p
@@ -65,10 +70,8 @@ def sample_tokens(
     first_id = runtime.shard_index() * logits.shape[-1]
     token_ids = first_id + jnp.arange(logits.shape[-1], dtype=jnp.int32)
     noisy = jnp.where(kept, gaps + gumbel_noise(sampler.seed, positions, token_ids), -jnp.inf)
-    tokens, chosen_logits = _best(jnp.where(greedy, logits, noisy), logits, first_id, runtime)
-    top = top[..., 0]
-    total = total[..., 0]
-    return Choice(tokens, jnp.isfinite(top), chosen_logits - top - jnp.log(total))
+    tokens, chosen_logits = _best(jnp.where(greedy, logits, noisy), unedited, first_id, runtime)
+    return Choice(tokens, jnp.isfinite(top[..., 0]), chosen_logits - log_total[..., 0])
 
 
 def gumbel_noise(
@@ -95,17 +98,21 @@ def _mix(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
 def _totals(
     logits: Float32[Array, "B Q vocab_shard"],
     temperature: Float32[Array, "B 1 1"],
+    unedited: Float32[Array, "B Q vocab_shard"],
     runtime: Runtime,
 ) -> tuple[Float32[Array, "B Q 1"], Float32[Array, "B Q 1"], Float32[Array, "B Q 1"]]:
-    """The top logit, and the sum of the odds against it without and with the temperature."""
+    """The top logit, the sum of the tempered odds against it, and the logsumexp of `unedited`.
+
+    All three take one collective.
+    """
     top = jnp.where(jnp.isnan(logits), jnp.inf, logits).max(-1, keepdims=True)
     gaps = logits - jnp.maximum(top, np.finfo(np.float32).min)  # a shard may be all -inf
-    sums = (jnp.exp(each).sum(-1, keepdims=True) for each in (gaps, gaps / temperature))
-    tops, plain, tempered = runtime.all_gather(jnp.stack([top, *sums])).swapaxes(0, 1)
+    odds = jnp.exp(gaps / temperature).sum(-1, keepdims=True)
+    ours = jnp.stack([top, odds, jax.nn.logsumexp(unedited, -1, keepdims=True)])
+    tops, odds, log_totals = runtime.all_gather(ours).swapaxes(0, 1)
     top = tops.max(0)
-    plain = plain * jnp.exp(tops - top)
-    tempered = tempered * jnp.exp((tops - top) / temperature)
-    return top, plain.sum(0), tempered.sum(0)
+    odds *= jnp.exp((tops - top) / temperature)
+    return top, odds.sum(0), jax.nn.logsumexp(log_totals, 0)
 
 
 def _within_thresholds(

@@ -25,6 +25,11 @@ class DeviceMemory:
     limit: int  # bytes that the allocator may still hand out
     fraction: float | None  # the limit's share of the card; None for a CPU
 
+    @property
+    def outside_the_pool(self) -> int:
+        """The bytes of a card that JAX leaves to others."""
+        return 0 if self.fraction is None else int(self.limit / self.fraction) - self.limit
+
     @classmethod
     def here(cls, shards: int) -> "DeviceMemory":
         stats = [device.memory_stats() or {} for device in jax.local_devices()[:shards]]

@@ -1,7 +1,9 @@
 """Decides the cache's size, or refuses the model, from the declared weights alone."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
 
 from kdtree_jax.decode.weights import cache_layouts
 from kdtree_jax.drafters import build_drafter
@@ -21,6 +23,13 @@ _VECTORS_PER_TOKEN = 12
 _LOGIT_COPIES = 3
 
 
+class Passes(NamedTuple):
+    """The sizes of an engine's work that take memory."""
+
+    largest: int  # the most tokens that the target runs at once
+    round_nodes: int  # in all sizes of round together; each keeps its verify pass's results
+
+
 @dataclass(frozen=True)
 class Footprint:
     """Bytes on each device."""
@@ -32,7 +41,7 @@ class Footprint:
     layouts: tuple[CacheLayout, CacheLayout]
 
     @classmethod
-    def of(cls, blueprint: Blueprint, tokens_a_pass: int, **changes: Any) -> "Footprint":
+    def of(cls, blueprint: Blueprint, passes: Passes, **changes: Any) -> "Footprint":
         """`changes` are to the blueprint's `Runtime`."""
         config = blueprint.target.config
         runtime = replace(blueprint.target.runtime, **changes)
@@ -48,8 +57,12 @@ class Footprint:
             _LOGIT_COPIES * config.vocab_size // shards + _VECTORS_PER_TOKEN * config.hidden_size
         )
         # The share of the weights stands for unpacked experts and the allocator's holes.
-        workspace = tokens_a_pass * (activations + 2 * entries) + target_bytes // 100
-        workspace += target.attention_workspace(tokens_a_pass)
+        workspace = passes.largest * (activations + entries) + target_bytes // 100
+        workspace += target.attention_workspace(passes.largest)
+        states = 1 + (0 if drafter is None else len(drafter.tap_ids))
+        state_bytes = config.hidden_size * jnp.dtype(runtime.dtype).itemsize
+        masks = config.vocab_size // 8
+        workspace += passes.round_nodes * (entries + states * state_bytes + masks)
         return cls(shards, target_bytes, bytes_per_device(drafter, shards), workspace, layouts)
 
     @property
@@ -79,6 +92,7 @@ class MemoryPlan:
     max_model_len: int
     pages: int
     other_way: Footprint | None  # with `context_parallel` switched, where that changes anything
+    scratch: int = 0  # that all-reduces over NVLink keep, outside JAX's pool
 
     @classmethod
     def make(
@@ -88,17 +102,16 @@ class MemoryPlan:
         *,
         max_model_len: int | None,
         max_num_seqs: int,
-        tokens_a_pass: int,
+        passes: Passes,
         max_cache_tokens: int | None = None,
     ) -> "MemoryPlan":
-        """`tokens_a_pass` is the most that the target runs at once."""
-        footprint = Footprint.of(blueprint, tokens_a_pass)
-        other_way = _other_way(blueprint, tokens_a_pass)
+        footprint = Footprint.of(blueprint, passes)
+        other_way = _other_way(blueprint, passes)
         pages = footprint.pages_within(memory.limit)
         needed = pages_for(max_cache_tokens or max_model_len or 1)
         if pages < needed:
             option = "max_model_len" if max_cache_tokens is None else "max_cache_tokens"
-            raise UserError(_refusal(blueprint, memory, footprint, needed, tokens_a_pass, option))
+            raise UserError(_refusal(blueprint, memory, footprint, needed, passes, option))
         longest = blueprint.target.config.max_positions
         if max_cache_tokens is not None:
             max_model_len = max_model_len or min(longest, max_cache_tokens)
@@ -137,6 +150,11 @@ class MemoryPlan:
             *(f"  {name:<16}{_size(size):>10}  {note}".rstrip() for name, size, note in lines),
             f"{fit:,} tokens fit. max_model_len is {self.max_model_len:,}.",
         ]
+        if self.scratch:
+            text.append(
+                f"With NVLink, all-reduces keep up to {_size(self.scratch)} of the "
+                f"{_size(self.memory.outside_the_pool)} outside the limit."
+            )
         if self.other_way is not None:
             way = "Without" if footprint.splits_pages else "With"
             other_fit = self.other_way.pages_within(self.memory.limit) * PAGE_SIZE
@@ -144,11 +162,11 @@ class MemoryPlan:
         return "\n".join(text)
 
 
-def _other_way(blueprint: Blueprint, tokens_a_pass: int) -> Footprint | None:
+def _other_way(blueprint: Blueprint, passes: Passes) -> Footprint | None:
     runtime = blueprint.target.runtime
     if runtime.shards == 1 or not blueprint.target.config.has_latent_cache:
         return None
-    return Footprint.of(blueprint, tokens_a_pass, context_parallel=not runtime.context_parallel)
+    return Footprint.of(blueprint, passes, context_parallel=not runtime.context_parallel)
 
 
 def _refusal(
@@ -156,7 +174,7 @@ def _refusal(
     memory: DeviceMemory,
     footprint: Footprint,
     pages: int,
-    tokens_a_pass: int,
+    passes: Passes,
     option: str,
 ) -> str:
     """`option` is the one that asked for so many pages."""
@@ -164,7 +182,7 @@ def _refusal(
     fixes = []
     if fit := footprint.pages_within(memory.limit):
         fixes.append(f"{option} {fit * PAGE_SIZE}")
-    split = None if footprint.splits_pages else _other_way(blueprint, tokens_a_pass)
+    split = None if footprint.splits_pages else _other_way(blueprint, passes)
     splitting_fits = split is not None and split.pages_within(memory.limit) >= pages
     if splitting_fits:
         fixes.append("context_parallel")
@@ -177,7 +195,7 @@ def _refusal(
         for shards in allowed_shards(blueprint.split_sizes()):
             if shards <= footprint.shards:
                 continue
-            wider = Footprint.of(blueprint, tokens_a_pass, shards=shards)
+            wider = Footprint.of(blueprint, passes, shards=shards)
             if wider.pages_within(memory.limit) >= pages:
                 fixes.append(f"tensor_parallel_size {shards}")
                 break

@@ -1,55 +1,52 @@
-"""Owns the device's arrays and the compiled programs, and turns plans into dispatches."""
+"""Owns the device's arrays, and turns the scheduler's plans into steps."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Float32
+from jax.sharding import NamedSharding
+from jaxtyping import Array, Int32
 from tqdm import tqdm
 
 from kdtree_jax.decode.round import RoundResult
-from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.layers.parameter import named_parameters, with_values
-from kdtree_jax.runner.buckets import Batch, Buckets, Mode
-from kdtree_jax.runner.masked_steps import (
+from kdtree_jax.runner.buckets import Batch, Buckets, Mode, RoundSize
+from kdtree_jax.runner.masks import Masks
+from kdtree_jax.runner.programs import Programs
+from kdtree_jax.runner.prompt_steps import CopyStep, NewRow, PrefillStep, ScoreStep, StartStep
+from kdtree_jax.runner.report import Report
+from kdtree_jax.runner.round_steps import (
+    ChooseStep,
     CommitStep,
     DraftStep,
-    MaskedStep,
-    Masks,
-    Step,
+    RoundStep,
+    Seats,
     VerifyStep,
-    Workspace,
+    allocate_handovers,
 )
-from kdtree_jax.runner.programs import Programs
-from kdtree_jax.runner.report import Reports
-from kdtree_jax.runner.step_inputs import StepInputs
-from kdtree_jax.runner.step_state import needed_by, updated
-from kdtree_jax.runner.steps import (
-    BatchRows,
-    CopyStep,
-    DecodeStep,
-    DeviceState,
-    PrefillStep,
-    RewindStep,
-    ScoreStep,
-    StartStep,
-)
+from kdtree_jax.runner.step import Limits, Needs, State, Step
 from kdtree_jax.scheduler.plan import Start, Tile
 from kdtree_jax.scheduler.sequence import Sequence
+from kdtree_jax.sharding import REPLICATED, device_zeros
 from kdtree_jax.text.grammar.compiler import GrammarCompiler
-from kdtree_jax.text.grammar.matcher import Mask
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
-_MASKED_START = StartStep(Mode.FULL, masked=True)  # one program serves every mode
+
+class OpenRound(NamedTuple):
+    """A round whose verify pass has been sent."""
+
+    size: RoundSize
+    seats: Array  # on the device
+    trees: Int32[Array, "B 2 Q"] | None  # each node's token and parent; None without drafts
 
 
 class ModelRunner:
+    """No method waits for the device, except those that compile."""
+
     def __init__(
         self,
         weights: Weights,
@@ -65,20 +62,21 @@ class ModelRunner:
         self.weights = weights
         self.buckets = buckets
         self.pages = pages
-        self.inputs = StepInputs(
-            slots=buckets.max_num_seqs,
-            max_model_len=max_model_len,
-            vocab_size=weights.target.config.vocab_size,
-            stop_token_ids=weights.stop_token_ids,
+        vocab_size = weights.target.config.vocab_size
+        self.limits = Limits(
+            buckets.max_num_seqs, max_model_len, vocab_size, weights.stop_token_ids
         )
-        self.state = self._allocate()
-        self.programs = Programs(weights, capture_collectives=capture_collectives)
-        self._workspaces: dict[int, Workspace] = {}  # of masked rounds, by batch size
+        self.programs = Programs(weights, buckets, capture_collectives=capture_collectives)
         self.ready: set[Batch] = set()
-        self.compile_seconds = self.last_compile_seconds = 0.0
         self.can_score = self.compiling = False
+        self.compile_seconds = self.last_compile_seconds = 0.0
         # Called between programs. It may raise, so that closing need not wait for them all.
         self.on_progress: Callable[[], None] = lambda: None
+        # Called before new programs first run, since a collective times out if a host is late.
+        self.wait_for_hosts: Callable[[], None] = lambda: None
+        self.state = self._allocate()
+        self._handovers: dict[RoundSize, dict[str, Any]] = {}
+        self._no_masks: dict[RoundSize, Array] = {}
         self._with_trees = with_trees
 
     def prepare(
@@ -91,33 +89,31 @@ class ModelRunner:
             steps += map(ScoreStep, self.buckets.prefill_tiles)
         for batch in batches:
             steps.append(StartStep(batch.mode))
-            if self.buckets.holds_masks(batch):
-                steps += [self.decode_step(batch, self.buckets.masked_shape), RewindStep()]
-            if batch.masked:
-                steps += [_MASKED_START, *self._masked_steps(batch)]
-            else:
-                steps += [self.decode_step(batch, s) for s in self.buckets.shapes_for(batch.size)]
+            for size in self.buckets.round_sizes_for(batch.size):
+                steps += self.round_steps(size, batch.mode)
         self.compile(steps, progress=progress)
         self.ready.update(batches)
         self.can_score |= scoring
 
+    def round_steps(self, size: RoundSize, mode: Mode) -> list[Step]:
+        steps: list[Step] = [DraftStep(size)] if size.tree.budget else []
+        return [*steps, VerifyStep(size), ChooseStep(size, mode), self._commit_step(size)]
+
     def compile(self, steps: Iterable[Step], *, progress: bool = False) -> None:
-        """Compiles side by side. With `progress`, it shows a bar."""
         missing = [step for step in dict.fromkeys(steps) if step not in self.programs.compiled]
+        # The slow ones start first, so that they compile while the others are lowered.
+        missing.sort(key=lambda step: step.needs != Needs.LAYERS)
         started = time.perf_counter()
         self.compiling = True
         try:
             with tqdm(total=2 * len(missing), desc="Compiling", disable=not progress) as bar:
-                futures = {}
-                for step in missing:
+
+                def advance() -> None:
                     self.on_progress()
-                    inputs = self.inputs.idle(step)
-                    futures[step] = self.programs.start(step, self._state_for(step), inputs)
                     bar.update()
-                for step, future in futures.items():
-                    self.on_progress()
-                    self.programs.compiled[step] = future.result()
-                    bar.update()
+
+                self.programs.compile(missing, self._state_for, self.limits, advance)
+            self.wait_for_hosts()
             if self.weights.on_gpu:
                 self.rehearse()
         finally:
@@ -126,77 +122,69 @@ class ModelRunner:
             self.compile_seconds += self.last_compile_seconds
 
     def rehearse(self) -> None:
-        """Runs every program on idle inputs. On a GPU a first run builds CUDA graphs, which is
-        slow, and loading any program drops the graphs of all the others."""
+        """Runs every program on idle inputs. On a GPU the first two runs build CUDA graphs, which
+        is slow, and loading any program drops the graphs of all the others."""
         for step in self.programs.compiled:
-            self.run(step, self.inputs.idle(step))
-        jax.block_until_ready(self.state)
+            inputs = list(map(self.programs.send, step.idle_inputs(self.limits)))
+            for _ in range(2 if self.weights.on_gpu else 1):
+                self.run(step, *inputs)
+        jax.block_until_ready((self.state, self._handovers))
 
-    def prefill(self, tiles: list[Tile]) -> jax.Array:
+    def prefill(self, tiles: list[Tile]) -> Array:
         """Returns an array that is ready when the pass has run."""
         step = PrefillStep(self.buckets.tiles_for(len(tiles)))
-        return self.run(step, self.inputs.tiles(tiles, step.tiles))
+        return self.run(step, step.inputs(self.limits, tiles))
 
-    def score(self, tiles: list[Tile]) -> jax.Array:
+    def score(self, tiles: list[Tile]) -> Int32[Array, "tiles 64 1+2*K"]:
         """Of the pass that was just sent."""
         step = ScoreStep(self.buckets.tiles_for(len(tiles)))
-        scores = self.run(step, self.inputs.next_ids(tiles, step.tiles))
-        scores.copy_to_host_async()
-        return scores
+        return _fetching(self.run(step, step.inputs(tiles)))
 
-    def start(self, start: Start, tile: Tile, mode: Mode) -> Reports:
+    def start(self, start: Start, tile: Tile, mode: Mode, masks: Masks | None = None) -> Report:
         if tile.sequence is not start.sequence:
             pages = tile.sequence.pages[tile.page], start.sequence.pages[tile.page]
-            self.run(CopyStep(), self.inputs.page_copy(*pages))
-        step = StartStep(mode) if start.sequence.matcher is None else _MASKED_START
-        reports = self.run(step, self.inputs.new_row(start))
-        reports.copy_to_host_async()
-        return reports
+            self.run(CopyStep(), CopyStep().inputs(*pages))
+        masks = masks or Masks.allow_all(1, 1, self.limits.vocab_size)
+        return _fetching(self.run(StartStep(mode), NewRow.of(self.limits, start), masks))
 
-    def decode(
+    def open_round(
         self,
         sequences: list[Sequence],
-        step: DecodeStep,
-        prices: Float32[Any, "rows Q"] | None = None,
-    ) -> tuple[Reports, RoundResult | None]:
-        return self._run_rounds(step, self.inputs.priced_rows(sequences, step, prices))
+        size: RoundSize,
+        prices: list[list[float]] | None = None,
+    ) -> OpenRound:
+        """Sends draft and verify. The trees are ready long before verify has run."""
+        seats = self.programs.send(Seats.of(self.limits, sequences, size.rows))
+        trees = None
+        if size.tree.budget:
+            draft = DraftStep(size)
+            trees = self.run(draft, seats, self.programs.send(draft.prices(prices)))
+            if any(sequence.matcher for sequence in sequences):
+                trees.copy_to_host_async()
+        self.run(VerifyStep(size), seats)
+        return OpenRound(size, seats, trees)
 
-    def decode_holding(
-        self, sequences: list[Sequence], step: DecodeStep, held: dict[int, Mask]
-    ) -> tuple[Reports, RoundResult | None]:
-        return self._run_rounds(step, self.inputs.holding_rows(sequences, step.batch.size, held))
+    def close_round(
+        self, opened: OpenRound, mode: Mode, masks: Masks | None = None
+    ) -> tuple[Report, RoundResult | None]:
+        """Sends choose and commit."""
+        size, seats, _ = opened
+        sent_masks = self._no_masks[size] if masks is None else self.programs.send(masks)
+        self.run(ChooseStep(size, mode), seats, sent_masks)
+        report, result = self.run(self._commit_step(size), seats, sent_masks)
+        return _fetching(report), result
 
-    def rewind(self, sequence: Sequence) -> None:
-        self.run(RewindStep(), self.inputs.rewind(sequence))
-
-    def draft_and_verify(self, rows: BatchRows, batch: Batch) -> jax.Array:
-        """Returns the trees, which are ready long before the verify pass is done."""
-        draft, verify, _ = self._masked_steps(batch)
-        trees = self.run(draft, rows)
-        trees.copy_to_host_async()
-        self.run(verify, rows)
-        return trees
-
-    def commit(
-        self, rows: BatchRows, batch: Batch, masks: Masks
-    ) -> tuple[Reports, RoundResult | None]:
-        """Ends the round that `draft_and_verify` began."""
-        return self._run_rounds(self._masked_steps(batch)[-1], (rows, masks))
-
-    def decode_step(self, batch: Batch, shape: TreeShape) -> DecodeStep:
-        rounds = self.buckets.rounds.at(shape.budget)
-        cuts = bool(shape.budget and self.buckets.expert_share and not batch.masked)
-        return DecodeStep(batch, shape, rounds, self._with_trees, cuts)
-
-    def run(self, step: Step, inputs: Any) -> Any:
-        state, report = self.programs.run(step, self._state_for(step), inputs)
-        if isinstance(step, MaskedStep):
-            state, self._workspaces[step.size] = state
-        self.state = updated(self.state, state)
+    def run(self, step: Step, *inputs: Any) -> Any:
+        """Each input is a pytree of numpy arrays, or what `programs.send` made of one."""
+        written, report = self.programs.run(step, self._state_for(step), inputs)
+        if isinstance(step, RoundStep):
+            handovers = self._handovers[step.size]
+            handovers.update({name: written.pop(name) for name in handovers if name in written})
+        self.state = self.state._replace(**written)
         return report
 
     @contextmanager
-    def editing_weights(self) -> Iterator[dict[str, dict[str, jax.Array]]]:
+    def editing_weights(self) -> Iterator[dict[str, dict[str, Array]]]:
         """Yields the target's and the drafter's arrays by name, to be replaced by like ones.
 
         Nothing else holds them meanwhile, so each is freed as soon as it is replaced.
@@ -212,15 +200,11 @@ class ModelRunner:
             models = {name: with_values(vars(self.weights)[name], arrays[name]) for name in arrays}
             self._set_weights(replace(self.weights, **models))
 
-    def _set_weights(self, weights: Weights) -> None:
-        self.weights = weights
-        self.programs.set_weights(weights)
-
     def reset(self) -> None:
         """After a failed step, which may have taken the donated arrays with it."""
         for array in jax.tree.leaves(self.state):
             array.delete()  # two caches would not fit
-        self._workspaces.clear()
+        self._handovers.clear()
         self.state = self._allocate()
 
     def release(self) -> None:
@@ -230,35 +214,39 @@ class ModelRunner:
         """
         with suppress(jax.errors.JaxRuntimeError):  # no request is left for a failed step to cost
             jax.block_until_ready(self.state)
-        del self.state, self.weights, self.programs, self._workspaces
+        del self.state, self.weights, self.programs, self._handovers, self._no_masks
 
-    def _run_rounds(self, step: Step, inputs: Any) -> tuple[Reports, RoundResult | None]:
-        reports, trees = self.run(step, inputs)
-        reports.copy_to_host_async()
-        return reports, trees
+    def _set_weights(self, weights: Weights) -> None:
+        self.weights = weights
+        self.programs.set_weights(weights)
 
-    def _masked_steps(self, batch: Batch) -> tuple[DraftStep, VerifyStep, CommitStep]:
-        shape = self.buckets.masked_shape
-        commit = CommitStep(batch.size, shape, batch.mode, self._with_trees)
-        return DraftStep(batch.size, shape), VerifyStep(batch.size, shape), commit
+    def _commit_step(self, size: RoundSize) -> CommitStep:
+        return CommitStep(size, self._with_trees)
 
-    def _state_for(self, step: Step) -> Any:
-        state = needed_by(step, self.state)
-        if not isinstance(step, MaskedStep):
-            return state
-        if step.size not in self._workspaces:
-            self._workspaces[step.size] = Workspace.allocate(self.weights, step.size, step.shape)
-        return state, self._workspaces[step.size]
+    def _state_for(self, step: Step) -> State:
+        if not isinstance(step, RoundStep):
+            return self.state
+        size = step.size
+        if size not in self._handovers:
+            self._handovers[size] = allocate_handovers(self.weights, size)
+            no_masks = Masks.allow_all(size.rows, size.tree.budget + 1, self.limits.vocab_size)
+            self._no_masks[size] = self.programs.send(no_masks)
+        return self.state._replace(**self._handovers[size])
 
-    def _allocate(self) -> DeviceState:
+    def _allocate(self) -> State:
         target = self.weights.target
-        mesh = self.weights.mesh
+        replicated = NamedSharding(self.weights.mesh, REPLICATED)
 
-        def zeros(shape: tuple[int, ...], dtype: Any) -> jax.Array:
-            return jnp.zeros(shape, dtype, device=NamedSharding(mesh, PartitionSpec()))
+        def for_each_slot(row: Array) -> Array:
+            return device_zeros((self.limits.slots, *row.shape[1:]), row.dtype, replicated)
 
-        row = self.inputs.idle(StartStep(Mode.GREEDY)).row
-        slots = jax.tree.map(lambda a: zeros((self.inputs.slots, *a.shape[1:]), a.dtype), row)
-        hidden_shape = self.buckets.prefill_tiles[-1], PAGE_SIZE, target.config.hidden_size
-        hidden = zeros(hidden_shape, target.runtime.dtype)
-        return DeviceState(self.weights.allocate_caches(self.pages), slots, hidden)
+        new = NewRow.idle(self.limits)
+        slots, settings = jax.tree.map(for_each_slot, (new.row, new.settings))
+        pass_shape = self.buckets.prefill_tiles[-1], PAGE_SIZE, target.config.hidden_size
+        prefilled = device_zeros(pass_shape, target.runtime.dtype, replicated)
+        return State(*self.weights.allocate_caches(self.pages), slots, settings, prefilled)
+
+
+def _fetching(array: Array) -> Array:
+    array.copy_to_host_async()
+    return array

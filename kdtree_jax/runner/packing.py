@@ -1,4 +1,4 @@
-"""Sends a step's inputs to the device as one array, since each array costs a transfer."""
+"""Packs a pytree of inputs into one array, since each array costs a transfer to the device."""
 
 import math
 from typing import Any, NamedTuple

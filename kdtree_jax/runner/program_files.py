@@ -1,7 +1,7 @@
 """Keeps compiled programs on disk, under a name that is known before anything is traced.
 
-JAX's own cache is keyed by the lowered program, and lowering a round's Mosaic kernels takes over
-ten seconds. These files lie in that cache's folder, and are trusted as it is.
+JAX's own cache is keyed by the lowered program, and lowering a round's Mosaic kernels takes
+seconds. These files lie in that cache's folder, and are trusted as it is.
 """
 
 import hashlib
@@ -22,6 +22,7 @@ from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 from jax.stages import Compiled
 from jax.tree_util import PyTreeDef
+from jaxlib import xla_client
 
 import pallas_kernels
 
@@ -40,6 +41,7 @@ def _source_digest() -> str:
 
 
 _SOURCE = _source_digest()  # now, since the files may be edited while this process runs
+_VERSIONS = [version(library) for library in _LIBRARIES]
 
 
 def path_for(request: tuple[Any, ...], mesh: Mesh) -> Path | None:
@@ -56,11 +58,13 @@ def path_for(request: tuple[Any, ...], mesh: Mesh) -> Path | None:
     devices = list(mesh.devices.flat)
     surroundings = (
         _SOURCE,
-        [version(library) for library in _LIBRARIES],
+        _VERSIONS,
         [jax.config.values[setting] for setting in _SETTINGS],
         os.environ.get("XLA_FLAGS"),
         devices[0].client.platform_version,
         [(device.id, device.process_index, device.device_kind) for device in devices],
+        # The links between the cards, and their division among hosts, decide the collectives.
+        xla_client.get_topology_for_devices(devices).fingerprint(),
         jax.process_index(),
     )
     return (
@@ -76,23 +80,11 @@ def size_limit() -> int:
     return _DEFAULT_LIMIT if limit < 0 else limit
 
 
-def read(path: Path) -> bytes | None:
-    """None if the file is absent or damaged. Either way, `write` then puts a good one there."""
-    try:
-        contents = zlib.decompress(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, zlib.error) as error:
-        warnings.warn(f"{path} is unreadable ({error}), so it is compiled again", stacklevel=1)
-        return None
+def load(path: Path, mesh: Mesh) -> Compiled:
+    program, inputs, outputs = pickle.loads(zlib.decompress(path.read_bytes()))
     with suppress(OSError):  # the folder may be read-only
         os.utime(path)  # marks it as recently used
-    return contents
-
-
-def load(contents: bytes, mesh: Mesh) -> Compiled:
     devices = list(mesh.devices.flat)
-    program, inputs, outputs = pickle.loads(contents)
     return serialize_executable.deserialize_and_load(
         program, inputs, outputs, devices[0].client, devices
     )

@@ -50,7 +50,9 @@ class Scheduler:
         self.waiting.setdefault(sequence.caller, deque()).append(sequence)
 
     def extend(self, sequence: Sequence, token_ids: list[int]) -> None:
-        """Records output, and caches the pages that it filled. The newest token has no entry."""
+        """Records a pass's output, and caches the pages that it filled. The newest token is not
+        in a page yet."""
+        sequence.passes_in_flight -= 1
         sequence.token_ids += token_ids
         self._publish(sequence, (len(sequence.token_ids) - 1) // PAGE_SIZE)
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from kdtree_jax.decode.sampling_params import SamplingParams
-from kdtree_jax.engine.mask_run import MaskRun
 from kdtree_jax.layers.cache import pages_for
 from kdtree_jax.scheduler.prefix_cache import first_hash, next_hash
 from kdtree_jax.text.grammar.grammar import GrammarError
@@ -23,9 +22,7 @@ class Sequence:
 
     # If it has a grammar:
     matcher: Matcher | None = None  # it catches up with `token_ids` when a mask is due
-    mask_seconds: float = 0.0  # the time that it has left for masks
-    mask_run: MaskRun = field(default_factory=MaskRun)
-    rewinds: int = 0  # after a held mask was wrong
+    mask_seconds: float = 0.0  # the CPU time that it has left for masks
     grammar_error: GrammarError | None = None
 
     # While it runs:
@@ -55,17 +52,18 @@ class Sequence:
         return self.slot
 
     @property
-    def restarts(self) -> int:
-        """Each makes the steps in flight useless to it."""
-        return self.preemptions + self.rewinds
-
-    @property
     def output_length(self) -> int:
         return len(self.token_ids) - self.prompt_length
 
     @property
     def tokens_left(self) -> int:
         return self.max_length - len(self.token_ids)
+
+    @property
+    def needs_another_round(self) -> bool:
+        """Whether it is likely to outlast the passes in flight. If not, a round may be wasted."""
+        tokens_a_round = (self.output_length - 1) / self.rounds if self.rounds else 1
+        return int(tokens_a_round * self.passes_in_flight) < self.tokens_left
 
     @property
     def last_page(self) -> int:

@@ -15,7 +15,7 @@ from pallas_kernels.write_entries import mosaic, xla
 @recordable
 def write_entries(
     cache: Sequence[Num[Array, "pages rows width"]],
-    entries: Sequence[Num[Array, "T width"]],
+    entries: Num[Array, "layers T width"],
     sources: Int[Array, "M"],
     pages: Int[Array, "M"],
     rows: Int[Array, "M"],
@@ -28,10 +28,9 @@ def write_entries(
     """
     check = Arguments("write_entries")
     cache = [check.array("cache", each, "pages rows width", jnp.number) for each in cache]
-    entries = [
-        check.array("entries", new, "T width", old.dtype)
-        for old, new in zip(cache, entries, strict=True)
-    ]
+    entries = check.array("entries", entries, "layers T width", cache[0].dtype)
+    if len(entries) != len(cache):
+        raise ValueError(f"write_entries: {len(cache)} layers of cache, {len(entries)} of entries")
     places = (
         check.integers("sources", sources, "M"),
         check.integers("pages", pages, "M"),

@@ -34,7 +34,7 @@ def why_unsupported(cache: Sequence[Num[Array, "pages rows width"]]) -> str | No
 @jax.jit
 def write_entries(
     cache: Sequence[Num[Array, "pages rows width"]],
-    entries: Sequence[Num[Array, "T width"]],
+    entries: Num[Array, "layers T width"],
     sources: Int32[Array, "M"],
     pages: Int32[Array, "M"],
     rows: Int32[Array, "M"],
@@ -56,11 +56,11 @@ def _write_kernel(cache: Any, entries: Any, sources: Any, pages: Any, rows: Any)
     token = lax.axis_index("token")
     source, page, row = sources[token], pages[token], rows[token]
 
-    def copy(layers: Sequence[tuple[Any, Any]]) -> None:
+    def copy(layers: Sequence[int]) -> None:
         # Indexing by the page keeps the offsets small, also in a layer of over 2^31 values.
-        _copy_entry([(new.at[source], old.at[page, row]) for new, old in layers])
+        _copy_entry([(entries.at[layer, source], cache[layer].at[page, row]) for layer in layers])
 
-    for group, layers in enumerate(batched(zip(entries, cache, strict=True), _LAYERS_A_BLOCK)):
+    for group, layers in enumerate(batched(range(len(cache)), _LAYERS_A_BLOCK)):
         is_ours = (lax.axis_index("group") == group) & (page < cache[0].shape[0])
         pl.when(is_ours)(partial(copy, layers))
 

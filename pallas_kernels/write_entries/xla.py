@@ -7,7 +7,7 @@ from jaxtyping import Array, Int32, Num
 
 def write_entries(
     cache: Sequence[Num[Array, "pages rows width"]],
-    entries: Sequence[Num[Array, "T width"]],
+    entries: Num[Array, "layers T width"],
     sources: Int32[Array, "M"],
     pages: Int32[Array, "M"],
     rows: Int32[Array, "M"],

@@ -1,6 +1,5 @@
 import json
 from argparse import Namespace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +7,6 @@ import pytest
 from kdtree_jax import SamplingParams, Status, bench, decode_round, load_tokenizer, prefill
 from kdtree_jax.benchmarks.auto import replay
 from kdtree_jax.benchmarks.auto.drafts import Draft, record_drafts
-from kdtree_jax.benchmarks.throughput import workers
 from tests.support import toy
 from tests.support.commands import SMALL
 
@@ -51,36 +49,30 @@ def test_replayed_drafts_take_the_rounds_that_the_real_loop_takes(load_on):
     )
 
 
+def chains(confidence, count, length):
+    """Requests whose drafts are chains, in which every node is right with this chance."""
+    odds = np.float32(confidence) ** np.arange(16) * (np.arange(16) < 8)
+    paths = np.minimum(np.random.default_rng(0).geometric(1 - confidence, (count, length)), 8)
+    return [[Draft(odds, list(range(nodes))) for nodes in each] for each in paths]
+
+
 @pytest.mark.parametrize("confidence", [0.1, 0.6, 0.95])
 def test_in_a_replay_auto_nearly_matches_the_best_fixed_budget(confidence):
-    """Chains whose every node is right with this chance."""
-    rng, odds = (
-        np.random.default_rng(0),
-        np.float32(confidence) ** np.arange(16) * (np.arange(16) < 8),
-    )
-    paths = np.minimum(rng.geometric(1 - confidence, (4, 2000)), 8)
-    requests = [[Draft(odds, list(range(length))) for length in each] for each in paths]
+    requests = chains(confidence, 2, 1000)
     best = max(replay.replay_fixed(requests, budget) for budget in (0, 1, 2, 3, 5, 7))
     assert replay.replay_auto(requests) > 0.95 * best
 
 
-def test_throughput_holds_auto_against_the_best_fixed_budget(toy_target, capsys):
-    model = "--model", toy_target, "--tensor-parallel-size", 1, "--data", "stdlib"
-    sizes = "--batch-sizes", 2, "--sampled-batch-size", 0, "--num-prompts", 2, "--max-tokens", 6
-    bench.main(["throughput", "--json", *map(str, model + sizes)])
-    rows = {row["mode"]: row for row in json.loads(capsys.readouterr().out)["rows"]}
-    assert rows.keys() >= {"plain", "chain", "tree 7", "auto"}
-    assert rows["plain"]["acceptance"] == 1
-    best = max(row["tokens/s"] for mode, row in rows.items() if mode not in ("chain", "auto"))
-    assert rows["auto"]["% of best fixed"] == pytest.approx(100 * rows["auto"]["tokens/s"] / best)
+def test_prices_pay_in_a_batch_of_good_and_bad_drafts():
+    requests = [*chains(0.95, 2, 1000), *chains(0.1, 2, 300)]
+    assert replay.replay_auto(requests, 4) > 1.03 * replay.replay_auto(requests, 4, prices=False)
 
 
-def test_throughputs_cases_take_turns_so_drift_favours_none(monkeypatch):
-    speeds = iter([10, 11, 30, 31, 20, 21])
-    monkeypatch.setattr(bench.throughput, "_complete", lambda *_: None)
-    monkeypatch.setattr(bench.throughput, "_measure", lambda *_: {"tokens/s": next(speeds)})
-    rows = bench.throughput._median_runs(3, [()], ["plain", "auto"], [None, None])
-    assert [row["tokens/s"] for row in rows] == [20, 21]
+def test_start_counts_the_programs_that_hold_the_layers(toy_target, capsys):
+    model = "--model", toy_target, "--load-format", "auto", *SMALL[:-2], "--mock-devices", 1
+    bench.main(["start", "--json", *map(str, model), "--max-model-len", "400"])
+    [row] = json.loads(capsys.readouterr().out)["rows"]
+    assert (row["with the layers"], row["planned scratch GB"]) == (3, 0)  # prefill, batches 1 and 2
 
 
 def test_a_row_is_printed_before_the_next_is_measured(monkeypatch, capsys):
@@ -89,16 +81,9 @@ def test_a_row_is_printed_before_the_next_is_measured(monkeypatch, capsys):
         assert capsys.readouterr().out.split() == ["name", "ms", "first", "1.23"]
         yield {"name": "second", "ms": None}
 
-    monkeypatch.setattr(bench.sampling, "run", run)
-    bench.main(["sampling"])
+    monkeypatch.setattr(bench.kernels, "run", run)
+    bench.main(["kernels"])
     assert capsys.readouterr().out.split()[:2] == ["second", "-"]
-
-
-def test_a_workers_rows_arrive_and_its_failure_is_an_error():
-    rows = workers.in_processes([partial(map, int, "12x")])
-    assert [next(rows) for _ in range(2)] == [1, 2]
-    with pytest.raises(ChildProcessError, match="worker process failed"):
-        next(rows)
 
 
 def test_grammar_times_rounds_with_and_without_a_schema(toy_target, capsys):

@@ -45,13 +45,12 @@ def test_a_round_is_timed_and_plotted(
     def profile(work):
         [(job, run)] = work.items()
         run()
-        kernels = [Kernel("build_tree", 0, 1000), Kernel("experts_down", 1, 2000)] * 8
-        return {job: Window(kernels, {"cuGraphLaunch": 24 * devices})}
+        kernels = [Kernel("build_tree", 0, 1000), Kernel("experts_down", 1, 2000)]
+        return {job: Window(kernels, {"cuGraphLaunch": 3 * devices})}
 
     monkeypatch.setattr(timing, "require_gpu", lambda: None)
     monkeypatch.setattr(timing, "profile", profile)
     monkeypatch.setattr(timing.Ceilings, "measure", lambda: timing.Ceilings(1e3, 1e3))
-    monkeypatch.setattr(round_driver, "_DELAY_BYTES", 64)
     models = ["--model", str(toy_target), "--draft-model", str(toy_drafter), "--mock-devices", "1"]
     sizes = ["--context", "20", "--prefill", "8", "--budgets", "0", "--batch-size", "2"]
     sizes += ["--tensor-parallel-size", str(devices)]
@@ -69,20 +68,15 @@ def test_a_round_is_timed_and_plotted(
 def test_a_rounds_time_is_the_slower_of_host_and_device(host, period, monkeypatch):
     """On a made-up clock, where a dispatch's 24 of device time start when the host has sent it."""
     clock = SimpleNamespace(now=0, device_free=0)
-    driver = SimpleNamespace(_check=lambda job: None)
 
-    def dispatch(job, rows):
+    def send_round(job, rows):
         clock.now += host
-        clock.device_free = max(clock.now, clock.device_free) + 24
-        driver._reports = clock.device_free
+        end = clock.device_free = max(clock.now, clock.device_free) + 24
+        return SimpleNamespace(block_until_ready=lambda: setattr(clock, "now", max(clock.now, end)))
 
-    def wait(end):
-        clock.now = max(clock.now, end)
-        return clock.now
-
-    driver._dispatch = dispatch
-    monkeypatch.setattr(round_driver, "_time_when_ready", wait)
-    assert round_driver.Driver._pipelined(driver, None, None) == period
+    driver = SimpleNamespace(_send_round=send_round, _check=lambda job, report: None)
+    monkeypatch.setattr(round_driver, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    assert round_driver.Driver._time_rounds(driver, None, None) == (period, host)
 
 
 def test_the_heap_baseline_builds_the_reference_tree():
@@ -93,11 +87,11 @@ def test_the_heap_baseline_builds_the_reference_tree():
     np.testing.assert_array_equal(visibility, bundle["visibility"])
 
 
-def test_two_rounds_kernels_are_sorted_into_stages():
+def test_a_rounds_kernels_are_sorted_into_stages():
     one = {"gemm_a": 1, "build_tree": 2, "nvjet": 4, "experts_down": 8, "paged_attention": 16}
     one |= {"fusion": 32, "ncclDevKernel_AllGather": 256, "accept_tree": 64, "gemm_b": 128}
-    kernels = [Kernel(name, 0, duration) for name, duration in one.items()] * 2
-    stages = round_stages.microseconds_by_stage(kernels, rounds=2)
+    kernels = [Kernel(name, 0, duration) for name, duration in one.items()]
+    stages = round_stages.microseconds_by_stage(kernels, is_a_round=True)
     assert list(stages.values()) == [1, 2, 256, 8, 16, 4, 32, 64, 128]
 
 

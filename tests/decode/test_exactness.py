@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 from kdtree_jax import SamplingParams, Status, decode_round, generate_tokens, prefill
-from kdtree_jax.decode.round import run_round, run_rounds
+from kdtree_jax.decode.round import run_round
 from kdtree_jax.decode.tree_shape import TreeShape
 from ref import tree as ref_tree
 from tests.support import drafters, probes, toy
@@ -75,9 +75,11 @@ def test_plain_rounds_leave_the_drafter_the_cache_of_a_fresh_prefill(
     """The second row crosses into a new page, and the others end among the rounds."""
     weights, limits = load_on(devices, toy_target, toy_drafter), [3, 30, 1]
     sampling = [SamplingParams(max_tokens=limit, ignore_eos=True) for limit in limits]
-    six_rounds = partial(run_rounds, shape=TreeShape(0, 1, 1), count=6, keep=lambda _, r: r.counts)
-    state, counts = jax.jit(six_rounds)(weights, start(weights, prompts, sampling=sampling))
-    added = counts.sum(0).tolist()
+    state = start(weights, prompts, sampling=sampling)
+    before = state.output_lengths
+    for _ in range(6):
+        state, _ = jax.jit(run_round, static_argnums=2)(weights, state, TreeShape(0, 1, 1))
+    added = (state.output_lengths - before).tolist()
     assert added == [2, 6, 0]
 
     texts = [s[: len(p) + n] for s, p, n in zip(scripts, prompts, added, strict=True)]

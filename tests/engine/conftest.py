@@ -3,7 +3,6 @@ import pytest
 
 from kdtree_jax import LLM
 from kdtree_jax.loading.blueprint import Blueprint
-from kdtree_jax.runner import buckets
 from tests.support import drafters, toy
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
 
@@ -31,14 +30,11 @@ def poisoned_target(outputs, tmp_path_factory):
 def scripted_llm(toy_target, toy_drafter, weights):
     """Makes an LLM whose drafter knows some outputs. It has too few pages for all its slots."""
 
-    def make(outputs, tree_budget=7, rounds=None, weights=weights, **proposals):
+    def make(outputs, tree_budget=7, weights=weights, **proposals):
         scripts = [prompt + output for prompt, output in zip(PROMPTS, outputs, strict=True)]
         scripted = drafters.scripted(weights, scripts, **proposals)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Blueprint, "load", lambda _: scripted)
-            if rounds is not None:
-                patch.setattr(buckets, "ONE_ROUND", rounds)
-                patch.setattr(buckets, "GPU_ROUNDS", rounds)
             options = {"tree_budget": tree_budget, "max_cache_tokens": 7 * 64}
             return LLM(toy_target, toy_drafter, **PLAIN | options)
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from kdtree_jax.decode.tree_shape import TreeShape
-from kdtree_jax.engine.auto.acceptance import RoundOutcomes
 from kdtree_jax.engine.auto.budget import BudgetPolicy, Outlook, RoundTime, workload_of
 from kdtree_jax.engine.auto.tuner import Tuner
-from kdtree_jax.engine.pipeline import Pipeline
-from kdtree_jax.runner.buckets import GPU_ROUNDS, ONE_ROUND, Buckets
+from kdtree_jax.engine.in_flight import Pipeline
+from kdtree_jax.runner.buckets import Buckets
+from kdtree_jax.runner.report import RoundOutcomes
 
 # A round's time at each budget.
 CPU = {0: 1.0, 7: 3.0}
@@ -23,8 +23,8 @@ GPU_BUDGETS = list(EXPERTS)
 ONE_ROW = workload_of("p", [100])
 
 
-def tuner_of(budgets, rounds=ONE_ROUND, **options):
-    return Tuner(list(budgets), rounds, slots=32, **options)
+def tuner_of(budgets, **options):
+    return Tuner(list(budgets), slots=32, **options)
 
 
 def choose(tuner, workload, budgets, rows=1):
@@ -33,9 +33,8 @@ def choose(tuner, workload, budgets, rows=1):
 
 
 def outcomes_of(paths, nodes, promised=1.0):
-    """One round."""
-    padded = np.array([[path + [-1] * (8 - len(path)) for path in paths]])
-    each = np.ones((1, len(paths)))
+    padded = np.array([path + [-1] * (8 - len(path)) for path in paths])
+    each = np.ones(len(paths))
     return RoundOutcomes(padded, each > 0, (each * nodes).astype(int), each * promised)
 
 
@@ -89,16 +88,15 @@ def test_it_leaves_budget_zero_when_drafts_improve_and_returns_when_they_fail(co
 
 
 @pytest.mark.parametrize(("path", "best"), [([0], 0), ([0, 1, 2, 3], 7)])
-def test_probes_take_their_allowance_though_steps_differ_in_length(path, best):
+def test_probes_take_their_allowance(path, best):
     costs, tokens, seconds = {0: 1.0, 7: 2.0}, 0, 0.0
-    policy = tuner_of(costs, GPU_ROUNDS)
+    policy = tuner_of(costs)
     for _ in range(10_000):
         choice = choose(policy, ONE_ROW, costs)
-        budget, rounds = choice.budget, GPU_ROUNDS.at(choice.budget)
+        budget = choice.budget
         nodes = path[: budget + 1]
-        outcomes = (field.repeat(rounds, 0) for field in outcomes_of([nodes], budget + 1))
-        policy.learn(ONE_ROW, choice, [0], RoundOutcomes(*outcomes), costs[budget])
-        tokens, seconds = tokens + rounds * len(nodes), seconds + rounds * costs[budget]
+        policy.learn(ONE_ROW, choice, [0], outcomes_of([nodes], budget + 1), costs[budget])
+        tokens, seconds = tokens + len(nodes), seconds + costs[budget]
     assert 1 - tokens / seconds / (len(path) / costs[best]) == pytest.approx(0.015, abs=0.002)
 
 
@@ -191,7 +189,7 @@ def test_nothing_is_cut_where_nodes_cost_nearly_nothing():
 @pytest.mark.parametrize(("share_read", "best"), [(0.04, 7), (0.15, 0)])
 def test_a_round_is_costed_by_the_running_trees_and_not_by_those_that_were_timed(share_read, best):
     """Two tokens pay for a tree that takes 7.4 seconds, but not for the 14 that were timed."""
-    policy, plain = BudgetPolicy(ONE_ROUND), Outlook(tokens=1, share_read=0.02)
+    policy, plain = BudgetPolicy(), Outlook(tokens=1, share_read=0.02)
     policy.add_time(ONE_ROW, 0, RoundTime(seconds=5, share_read=0.02))
     policy.add_time(ONE_ROW, 7, RoundTime(seconds=14, share_read=0.15))
     offered = {0: plain, 7: Outlook(tokens=2, share_read=share_read)}
@@ -230,17 +228,43 @@ def test_overlapped_steps_are_charged_their_own_time(blocking):
     pipeline, charged, durations = Pipeline(lambda: now), [], [2, 8, 2, 2, 16, 4]
     now += 100  # idle time is nobody's
     for seconds in durations:
-        pipeline.dispatch(lambda seconds=seconds: launch(seconds))
+        with pipeline.dispatching():
+            done_at = launch(seconds)
+        pipeline.add(done_at)
         if len(pipeline.steps) > 1:
-            charged.append(pipeline.collect(wait)[2])
+            charged.append(pipeline.collect(wait)[1])
     assert charged == [seconds + 0.25 * blocking for seconds in durations[:-1]]
+
+
+def test_a_round_that_is_sent_in_halves_is_charged_both_and_the_masks_between():
+    now = 0.0
+
+    def spend(seconds):
+        nonlocal now
+        now += seconds
+
+    pipeline, charged = Pipeline(lambda: now), []
+    for first_half, masks in (8, 2), (32, 4), (0, 0):
+        with pipeline.dispatching():
+            spend(first_half)
+        if pipeline.steps:
+            charged.append(pipeline.collect(lambda _: None)[1])
+        spend(masks)
+        with pipeline.dispatching():
+            spend(1)
+        pipeline.add(None)
+    assert charged == [8 + 2 + 1, 32 + 4 + 1]
 
 
 def test_a_gpu_gets_passes_that_fit_their_tokens_and_small_trees_for_wide_batches():
     shapes = {TreeShape(budget, budget, 8) for budget in GPU_BUDGETS}
     buckets = Buckets.make(shapes, context=8192, max_num_seqs=200, on_gpu=True, shards=1)
     assert [64 * buckets.tiles_for(live) for live in (1, 8, 9, 32)] == [128, 512, 1024, 2048]
-    assert [buckets.shapes_for(batch)[-1].budget for batch in (32, 64, 200)] == [31, 15, 7]
+    assert [buckets.round_sizes_for(batch)[-1].tree.budget for batch in (32, 64, 200)] == [
+        31,
+        15,
+        7,
+    ]
     assert buckets.tokens_a_pass == 2048
     on_cpu = Buckets.make(shapes, context=8192, max_num_seqs=1, on_gpu=False, shards=1)
     assert on_cpu.prefill_tiles == (2,)

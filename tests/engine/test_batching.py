@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kdtree_jax import LLM
+from kdtree_jax import LLM, SamplingParams
 from kdtree_jax.engine import batching
-from kdtree_jax.engine.loop import EngineLoop
+from kdtree_jax.engine.in_flight import Pipeline
 from kdtree_jax.runner import buckets, packing
 from kdtree_jax.runner.buckets import Batch, Mode
-from kdtree_jax.runner.steps import DecodeStep, PrefillStep
+from kdtree_jax.runner.prompt_steps import PrefillStep
+from kdtree_jax.runner.round_steps import ChooseStep, VerifyStep
 from tests.support import draws, engines, toy
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
 
@@ -24,7 +25,7 @@ def batches_of(llm, prompts, params):
     """The batches that its rounds went through, and the time that it compiled."""
     with engines.recorded_steps(llm) as steps:
         completions = llm.generate(prompts, params)
-    rounds = (step.batch for step in steps if isinstance(step, DecodeStep))
+    rounds = (Batch(step.size.rows, step.mode) for step in steps if isinstance(step, ChooseStep))
     return [batch for batch, _ in groupby(rounds)], max(
         c.stats.compile_seconds for c in completions
     )
@@ -36,6 +37,8 @@ def test_after_a_warm_up_a_batch_shrinks_drops_the_sampler_and_compiles_nothing(
     assert "Compiling: 100%" in capsys.readouterr().err
     batches, seconds = batches_of(llm, [[1], [2]], MIXED)
     assert (batches[0], batches[-1], seconds) == (Batch(2, Mode.SAMPLED), Batch(1, Mode.GREEDY), 0)
+    [constrained] = llm.generate([[1]], SamplingParams(regex="[a-z]{3}", logprobs=2))
+    assert constrained.stats.compile_seconds == 0
 
 
 def test_without_one_it_shrinks_only_once_that_is_worth_a_compile(toy_target, monkeypatch):
@@ -62,9 +65,8 @@ def test_between_gpus_the_thresholds_run_only_while_a_row_truncates(toy_target, 
         assert batches_of(llm, [[1], [2]], params)[0] == both
         for prompt, each, out in zip([1, 2], params, llm.generate([[1], [2]], params), strict=True):
             draws.assert_sampled([prompt], out.token_ids, each, out.logprobs)
-    programs = (
-        runner.programs.compiled[runner.decode_step(b, *runner.buckets.shapes)] for b in both
-    )
+    [size] = runner.buckets.round_sizes_for(2)
+    programs = (runner.programs.compiled[ChooseStep(size, batch.mode)] for batch in both)
     with_thresholds, without = (program.as_text().count("all-reduce(") for program in programs)
     assert with_thresholds - without == 8
 
@@ -81,17 +83,17 @@ def test_prompts_share_the_smallest_pass_that_holds_them(toy_target, outputs, mo
 def test_a_stream_gets_a_round_after_every_pass_of_a_long_prompt(llm):
     with engines.recorded_steps(llm) as steps:
         llm.generate([[1], toy.prompt(390, seed=390)], TWENTY)
-    kinds = [type(step) for step in steps if isinstance(step, PrefillStep | DecodeStep)]
-    assert kinds[:9] == [PrefillStep, DecodeStep] * 4 + [DecodeStep]
+    kinds = [type(step) for step in steps if isinstance(step, PrefillStep | VerifyStep)]
+    assert kinds[:9] == [PrefillStep, VerifyStep] * 4 + [VerifyStep]
 
 
 def test_a_round_is_sent_before_the_last_is_read_but_none_past_the_limit(llm, monkeypatch):
-    read = EngineLoop._read_oldest
+    collect = Pipeline.collect
     with engines.recorded_steps(llm) as events:
-        monkeypatch.setattr(EngineLoop, "_read_oldest", lambda loop: events.append(0) or read(loop))
+        monkeypatch.setattr(Pipeline, "collect", lambda *a: events.append(0) or collect(*a))
         llm.generate([[1]], replace(TWENTY, max_tokens=4))
     names = [type(event).__name__.removesuffix("Step") if event else "read" for event in events]
-    assert names == ["Prefill", "Start", *["Decode", "read"] * 3, "read"]
+    assert names == ["Prefill", "Start", *["Verify", "Choose", "Commit", "read"] * 3, "read"]
 
 
 @pytest.mark.parametrize(

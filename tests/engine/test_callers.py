@@ -12,6 +12,7 @@ import pytest
 from kdtree_jax import LLM, load_tokenizer
 from kdtree_jax.client.output import OutputProcessor
 from kdtree_jax.runner.model_runner import ModelRunner
+from kdtree_jax.runner.round_steps import VerifyStep
 from tests.support import engines
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
 
@@ -43,7 +44,7 @@ def test_an_abandoned_stream_leaves_nothing_behind(llm):
             next(stream)
             del stream
         engines.assert_nothing_is_left(llm)
-    assert len(steps) < 10
+    assert sum(isinstance(step, VerifyStep) for step in steps) < 8
 
 
 def test_the_engine_does_not_wait_for_a_reader(llm, outputs, toy_target):
@@ -68,15 +69,15 @@ def test_an_interrupt_ends_only_its_own_call(llm):
 
 
 def test_a_failed_step_spares_the_requests_that_were_waiting(llm, outputs, monkeypatch):
-    decode, failures = ModelRunner.decode, [MemoryError("no room")]
+    open_round, failures = ModelRunner.open_round, [MemoryError("no room")]
 
     def fail_once(runner, *arguments):
         if failures:
             jax.tree.map(lambda array: array.delete(), runner.state)  # as donation would
             raise failures.pop()
-        return decode(runner, *arguments)
+        return open_round(runner, *arguments)
 
-    monkeypatch.setattr(ModelRunner, "decode", fail_once)
+    monkeypatch.setattr(ModelRunner, "open_round", fail_once)
     with pytest.raises(RuntimeError, match=r"prompt 0: no room \(1 more failed too\)") as error:
         llm.generate(PROMPTS, TWENTY)
     finished = [each and each.token_ids for each in error.value.completions]

@@ -10,7 +10,7 @@ from kdtree_jax import LLM, SamplingParams, generate_tokens
 from kdtree_jax.errors import UserError
 from kdtree_jax.layers.context_parallel import owners
 from kdtree_jax.loading.blueprint import Blueprint
-from kdtree_jax.runner.steps import CopyStep
+from kdtree_jax.runner.prompt_steps import CopyStep
 from tests.support import drafters, engines, probes, ties, toy
 
 # Long enough for eight devices to get a second page. The first prompts leave most devices none,

@@ -3,8 +3,9 @@
 import json
 import re
 import threading
+from concurrent.futures import wait
 from dataclasses import replace
-from itertools import count, pairwise
+from itertools import count, product
 
 import jax
 import jsonschema
@@ -13,13 +14,12 @@ import pytest
 
 from kdtree_jax import SamplingParams, prefill
 from kdtree_jax.client.call import Call
-from kdtree_jax.engine import grammars
-from kdtree_jax.engine.mask_run import TOKENS_TO_PAY, MaskRun
+from kdtree_jax.engine import grammar_masks, grammar_queue
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError
-from kdtree_jax.runner.buckets import Batch, Mode, Rounds
-from kdtree_jax.runner.masked_steps import CommitStep, MaskedStep, VerifyStep
-from kdtree_jax.runner.steps import RewindStep, StartStep
+from kdtree_jax.runner.buckets import Batch, Mode
+from kdtree_jax.runner.round_steps import CommitStep
+from kdtree_jax.scheduler.sequence import Sequence
 from kdtree_jax.text.grammar.grammar import Grammar, GrammarError
 from kdtree_jax.text.grammar.matcher import Matcher
 from tests.support import engines, toy
@@ -63,15 +63,9 @@ def knowing(scripted_llm, plain):
         np.float32([-0.7, -0.7, *[-9] * 62]), (toy.DRAFTER["block_size"] - 1, 64)
     )
     proposals = {"ranks": (1,) * len(log_probs), "log_probs": log_probs}
-    knowing = scripted_llm(ids(plain), rounds=Rounds(3, 3), **proposals)
-    policy = knowing._client.engine.loop._batches
-
-    def largest(running, *_, **__):
-        """One masked batch serves all, which saves compiling."""
-        masked = any(sequence.matcher and sequence.decoding for sequence in running)
-        return Batch(2, Mode.FULL, True) if masked else Batch(2, Mode.GREEDY)
-
-    policy.choose = largest
+    knowing = scripted_llm(ids(plain), **proposals)
+    # One batch serves all, which saves compiling.
+    knowing._client.engine.loop._batches.choose = lambda *_, **__: Batch(2, Mode.FULL)
     return knowing
 
 
@@ -109,66 +103,39 @@ def test_samples_keep_their_tokens_through_preemption_and_the_prefix_cache(knowi
     assert samples[1].stats.cached_tokens
 
 
-def test_wrong_guesses_at_masks_change_no_token(knowing, plain, monkeypatch):
-    monkeypatch.setattr(MaskRun, "steady", property(lambda run: run.mask is not None))
-    with engines.recorded_steps(knowing) as steps:
-        completions = knowing.generate(PROMPTS, EACH)
-    assert ids(completions) == ids(plain)
-    assert [each.finish_reason for each in completions] == [each.finish_reason for each in plain]
-    np.testing.assert_allclose(completions[3].logprobs, plain[3].logprobs, atol=1e-4)
-    assert count_of(RewindStep, steps) > 10 * count_of(CommitStep, steps) / 3
-    engines.assert_nothing_is_left(knowing)
-
-
-def test_long_runs_hold_their_masks_and_are_rewound_at_their_ends(knowing, llm):
-    """The second run ends a step after the first, so that row is rewound in mid-round."""
-    each = [SamplingParams(regex=rf"[a-z]{{{run}}}\d{{9}}", **SEEDED) for run in (60, 63)]
-    prompts = [toy.prompt(30, seed) for seed in (7, 8)]
-    expected = ids(llm.generate(prompts, each))
-    with engines.recorded_steps(knowing) as steps:
-        completions = knowing.generate(prompts, each)
-    assert ids(completions) == expected
-    assert count_of(CommitStep, steps) < completions[0].stats.rounds / 2
-    assert (VerifyStep, RewindStep) in pairwise(map(type, steps))
-
-
-def test_free_text_holds_its_mask_at_once_until_a_marker(knowing, outputs):
+def test_free_text_is_left_alone_until_a_marker(knowing, outputs):
     text, marker = outputs[4][:12], outputs[4][12]
     assert marker not in text
     grammar = Grammar(f'start: <[{marker}]> "ab"', starts_free=True, steering=[marker])
-    with engines.recorded_steps(knowing) as steps:
-        [out] = knowing._client.complete([Request(PROMPTS[4], SamplingParams(), grammar=grammar)])
+    [out] = knowing._client.complete([Request(PROMPTS[4], SamplingParams(), grammar=grammar)])
     assert out.token_ids[:-1] == [*text, marker, *b"ab"]
-    before_the_marker = steps[: steps.index(RewindStep())]
-    assert count_of(CommitStep, before_the_marker) == 1
 
 
-@pytest.mark.parametrize(("tokens", "needed"), [(1, 2), (2, 1)])
-def test_a_guess_that_did_not_pay_delays_the_next(tokens, needed):
-    run = MaskRun()
-    run.learn_from_a_miss(tokens * TOKENS_TO_PAY)
-    steady = []
-    for length in range(100, 200):
-        run.see(np.uint8([1]), length, free=False)
-        steady.append(run.steady)
-    assert steady.index(True) == needed * TOKENS_TO_PAY
+def test_a_grammar_runs_the_same_programs_as_any_other_request(llm, plain):
+    def programs(params):
+        with engines.recorded_steps(llm) as steps:
+            llm.generate(PROMPTS[:1], params)
+        return set(steps)
+
+    assert programs(EACH[0]) == programs(TWENTY)
 
 
-def test_a_batch_without_a_grammar_runs_no_masked_program(llm, plain, outputs):
-    with engines.recorded_steps(llm) as steps:
-        assert ids(llm.generate(PROMPTS[:1], TWENTY)) == outputs[:1]
-    assert not any(isinstance(step, MaskedStep) for step in steps)
-    assert not any(step.masked for step in steps if isinstance(step, StartStep))
+def test_auto_chooses_budgets_under_a_grammar(scripted_llm, plain):
+    """Its first rounds try both budgets, whatever the clock says."""
+    auto = scripted_llm(ids(plain), tree_budget="auto")
+    [completion] = auto.generate(PROMPTS[:1], EACH[0])
+    assert completion.token_ids == plain[0].token_ids
+    assert 0 < completion.stats.plain_rounds < completion.stats.rounds
 
 
-def test_masked_rounds_keep_their_buffers(knowing):
+def test_rounds_keep_their_buffers(knowing):
     """A CUDA graph is recorded again whenever an address changes."""
 
     def addresses(loop):
-        return [a.unsafe_buffer_pointer() for a in jax.tree.leaves(loop.runner._workspaces)]
+        return [a.unsafe_buffer_pointer() for a in jax.tree.leaves(loop.runner._handovers)]
 
     seen = []
-    for tokens in 2, 3:
+    for tokens in 3, 4:
         knowing.generate(PROMPTS[:1], replace(EACH[0], max_tokens=tokens))
         seen.append(engines.when_idle(knowing, addresses))
     assert seen[0] == seen[1] != []
@@ -176,7 +143,7 @@ def test_masked_rounds_keep_their_buffers(knowing):
 
 def test_slow_masks_cost_only_their_own_row_and_change_no_token(knowing, plain, monkeypatch):
     ticks = count()
-    monkeypatch.setattr(grammars.time, "thread_time", lambda: next(ticks) * 0.02)
+    monkeypatch.setattr(grammar_masks.time, "thread_time", lambda: next(ticks) * 0.02)
     with engines.recorded_steps(knowing) as steps:
         slow, free = knowing.generate(PROMPTS[:2], [EACH[0], replace(TWENTY, max_tokens=60)])
     assert slow.token_ids == plain[0].token_ids
@@ -192,7 +159,7 @@ def test_a_slow_compile_holds_up_nobody_and_can_be_dropped(llm, outputs, monkeyp
         go.wait(60)
         return Matcher(*arguments)
 
-    monkeypatch.setattr(grammars, "Matcher", slow_matcher)
+    monkeypatch.setattr(grammar_queue, "Matcher", slow_matcher)
     call = Call(llm._client.engine, lambda _: None)
     call.submit([llm._config.inputs.request(PROMPTS[0], EACH[0])] * 2)
     assert started.wait(60)
@@ -202,16 +169,50 @@ def test_a_slow_compile_holds_up_nobody_and_can_be_dropped(llm, outputs, monkeyp
     go.set()
 
 
+def test_a_grammar_that_fails_to_build_ends_only_its_request(knowing, plain, monkeypatch):
+    def matcher(compiler, grammar, *settings):
+        if "starved" in grammar.lark:
+            raise MemoryError
+        return Matcher(compiler, grammar, *settings)
+
+    monkeypatch.setattr(grammar_queue, "Matcher", matcher)
+    sound = knowing._config.inputs.request(PROMPTS[1], EACH[1])
+    broken = [sound._replace(grammar=Grammar(f"start: {rule}")) for rule in ("starved", "missing")]
+    *failed, completion = knowing._client.results([*broken, sound])
+    assert [type(error) for error in failed] == [GrammarError] * 2
+    assert "MemoryError" in str(failed[0]) and "missing" in str(failed[1])
+    assert completion.token_ids == plain[1].token_ids
+    engines.assert_nothing_is_left(knowing)
+
+
+def test_matchers_are_built_only_a_little_ahead_of_the_slots(monkeypatch):
+    monkeypatch.setattr(grammar_queue, "Matcher", lambda *_: "matcher")
+    queue = grammar_queue.GrammarQueue("compiler", slots=2, decide=lambda choose: choose())
+    for caller, index in product(range(3), range(50)):
+        queue.add(Sequence.of(caller, index, [1], TWENTY, context=9), Grammar(""))
+
+    def built_beside(waiting):
+        queue.start_compiling(waiting)
+        wait(queue._compiling.values())
+        built = [sequence for sequence, _ in queue.finished(idle=False)]
+        for sequence in built:
+            queue.remove(sequence)
+        return built
+
+    waiting = built_beside([])
+    assert [sequence.caller for sequence in waiting] == [0, 0, 1, 1]
+    assert built_beside(waiting) == []
+    assert [(each.caller, each.index) for each in built_beside(waiting[1:])] == [(0, 2)]
+
+
 @pytest.mark.parametrize("length", [0, 5])
-@pytest.mark.parametrize("holding", [False, True])
-def test_a_matcher_that_fails_ends_only_its_request(knowing, plain, monkeypatch, length, holding):
-    monkeypatch.setattr(MaskRun, "steady", property(lambda run: holding and run.mask is not None))
+def test_a_matcher_that_fails_ends_only_its_request(knowing, plain, monkeypatch, length):
     extend = Matcher.extend
 
     def ruin(matcher, token_ids):
         extend(matcher, token_ids)
         if matcher._min_tokens and matcher.length >= length:
-            matcher._parser.consume_token(0)
+            matcher._parser.consume([0])
 
     monkeypatch.setattr(Matcher, "extend", ruin)
     with pytest.raises(RuntimeError, match="prompt 1: the grammar failed") as caught:

@@ -13,7 +13,7 @@ from kdtree_jax.engine.delta import NonFiniteLogitsError
 from kdtree_jax.errors import UserError
 from kdtree_jax.loading.device_memory import DeviceMemory
 from kdtree_jax.options import Options
-from kdtree_jax.runner.buckets import Buckets, Rounds
+from kdtree_jax.runner.buckets import Buckets
 from tests.support import commands, drafters, engines, probes, toy
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
 
@@ -243,31 +243,16 @@ def test_prices_cut_each_rows_tree_and_change_no_token(scripted_llm, outputs, mo
     for prices, nodes in ((0.975, 2), [3, 1]), ((0, 0.955), [8, 5]):
 
         def choose(_, workload, offered, left, others_wait, prices=prices):
-            return tuner.TreeChoice(7, np.float32(prices)[: len(left), None].repeat(8, 1))
+            return tuner.TreeChoice(7, [[price] * 8 for price in prices[: len(left)]])
 
         learnt.clear()
         monkeypatch.setattr(tuner.Tuner, "choose", choose)
         completions = llm.generate(PROMPTS[:2], TWENTY)
         assert [completion.token_ids for completion in completions] == outputs[:2]
-        assert learnt[0].nodes[0].tolist() == (learnt[0].paths[0] >= 0).sum(-1).tolist() == nodes
+        assert learnt[0].nodes.tolist() == (learnt[0].paths >= 0).sum(-1).tolist() == nodes
         promised = [np.exp(-0.01 * np.arange(count)).sum() for count in nodes]
-        np.testing.assert_allclose(learnt[0].promised[0], promised, rtol=1e-5)
+        np.testing.assert_allclose(learnt[0].promised, promised, rtol=1e-5)
     assert completions[0].stats.compile_seconds == 0
-
-
-def test_several_rounds_in_a_dispatch_change_nothing(scripted_llm, outputs, perfect):
-    params = [replace(TWENTY, max_tokens=n) for n in (20, 1, 9, 20, 13)]
-    params[3] = replace(TWENTY, stop_token_ids=[outputs[3][10]])
-
-    def run(llm):
-        return [
-            (c.token_ids, c.finish_reason, c.stats.rounds) for c in llm.generate(PROMPTS, params)
-        ]
-
-    expected = run(perfect)
-    assert run(scripted_llm(outputs, rounds=Rounds(2, 3))) == expected
-    auto = scripted_llm(outputs, tree_budget="auto", rounds=Rounds(2, 3))
-    assert [each[:2] for each in run(auto)] == [each[:2] for each in expected]
 
 
 def test_acceptance_stuck_at_one_gets_a_warning(scripted_llm, outputs, perfect):

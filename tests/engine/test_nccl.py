@@ -80,11 +80,10 @@ def test_two_ranks_in_bfloat16_stay_within_rounding_captured_or_not(cache, load_
 
 
 @pytest.mark.parametrize("flag", ["--capture-collectives", "--no-capture-collectives"])
-def test_a_round_is_one_graph_only_if_its_collectives_are_captured(flag):
+def test_each_program_of_a_round_is_one_graph_only_if_its_collectives_are_captured(flag):
     command = "-m", "kdtree_jax.bench", "round", "--json", "--mock-devices", 1, flag
     model = "--model", "demo", "--draft-model", "demo"
     work = "--context", 128, "--prefill", 0, "--budgets", 0, 7
     [report] = results_of(start_job(2, *command, *model, *work))
-    # A dispatch of several rounds has two more graphs.
-    captured = [1 <= row["graphs"] < 2 for row in report["rows"]]
-    assert captured == [flag == "--capture-collectives"] * 2
+    graphs = [row["graphs"] for row in report["rows"]]
+    assert (graphs == [3, 4]) == (flag == "--capture-collectives"), graphs

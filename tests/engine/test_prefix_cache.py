@@ -10,7 +10,6 @@ from kdtree_jax.client.client import EngineClient
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.engine.auto.budget import BudgetPolicy
 from kdtree_jax.options import Options
-from kdtree_jax.runner.buckets import Rounds
 from tests.support import engines, toy
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
 
@@ -92,7 +91,6 @@ def test_a_hit_drafts_the_same_trees_as_a_cold_run(
         model=toy_target, draft_model=toy_drafter, tensor_parallel_size=1, dtype="float32"
     )
     config = EngineConfig.make(replace(options, max_num_seqs=1))
-    config = replace(config, buckets=replace(config.buckets, rounds=Rounds(2, 3)))
     trees = []
     client = EngineClient(config, lambda _, result: trees.append(result.tree.logw))
 

@@ -1,11 +1,11 @@
 """Streams and stop strings, while whole blocks of eight tokens are accepted."""
 
+import math
 from dataclasses import replace
 
 import pytest
 
 from kdtree_jax import load_tokenizer
-from kdtree_jax.runner.buckets import Rounds
 from tests.support.requests import PROMPTS, TWENTY
 
 
@@ -41,17 +41,14 @@ def test_a_stop_string_ends_one_row_and_frees_its_pages_for_the_next(perfect, ou
         assert "".join(perfect.stream_generate(PROMPTS[1], params)) == stopped.text
 
 
-def test_rounds_after_a_stop_string_do_not_count(scripted_llm, perfect, outputs, decode):
-    llms, rounds = (perfect, scripted_llm(outputs, rounds=Rounds(2, 3))), set()
+def test_rounds_after_a_stop_string_do_not_count(perfect, outputs, decode):
+    """The first token comes from prefill, and each round gives eight."""
+    rounds = set()
     for end in range(2, 19):
         params = replace(TWENTY, stop=decode(outputs[1][end - 2 : end]))
-        one, two = (llm.generate([PROMPTS[1]], params)[0] for llm in llms)
-        assert (two.token_ids, two.text, two.stats.rounds) == (
-            one.token_ids,
-            one.text,
-            one.stats.rounds,
-        )
-        rounds.add(one.stats.rounds)
+        [completion] = perfect.generate([PROMPTS[1]], params)
+        assert completion.stats.rounds == math.ceil((len(completion.token_ids) - 1) / 8)
+        rounds.add(completion.stats.rounds)
     assert rounds >= {1, 2}
 
 

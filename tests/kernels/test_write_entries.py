@@ -8,8 +8,8 @@ from tests.support import bundles
 
 
 def arguments(bundle, dtype):
-    layers = (list(jnp.asarray(bundle[name], dtype)) for name in ("cache", "entries"))
-    return *layers, bundle["sources"], bundle["pages"], bundle["rows"]
+    cache, entries = (jnp.asarray(bundle[name], dtype) for name in ("cache", "entries"))
+    return list(cache), entries, bundle["sources"], bundle["pages"], bundle["rows"]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -37,7 +37,7 @@ def test_it_is_one_kernel_where_that_fits(layers, width, kernels, x64, pretend_h
 def test_many_tokens_are_written_in_place_past_two_to_the_31_values():
     pages, tokens = 2**31 // (64 * 576) + 2, 2**16 + 64
     cache = [jnp.zeros((pages, 64, 576), jnp.bfloat16) for _ in range(2)]
-    entries = list(jax.random.normal(jax.random.key(0), (2, tokens, 576), jnp.bfloat16))
+    entries = jax.random.normal(jax.random.key(0), (2, tokens, 576), jnp.bfloat16)
     addresses = [layer.unsafe_buffer_pointer() for layer in cache]
     sources = np.arange(tokens)
     places = np.divmod(pages * 64 - tokens + sources, 64)

@@ -78,6 +78,24 @@ def test_a_split_cache_holds_several_full_contexts(card, tokens):
     assert f"Without --context-parallel, {whole.pages * 64:,} would fit" in split.describe()
 
 
+@pytest.mark.parametrize("card", ["h200", "b200"])
+def test_the_default_servers_all_reduce_scratch_fits_outside_the_pool(card):
+    device_memory.raise_memory_fraction()
+    options = Options(**KIMI, tensor_parallel_size=8)
+    config = EngineConfig.make(options, memory=DeviceMemory.named(card))
+    fast = [(size.rows, size.tree.budget) for size in config.buckets.fast_all_reduce]
+    assert fast == [(1, 0), (2, 0), (4, 0), (1, 7), (8, 0), (2, 7)]
+    assert 3e9 < config.plan.scratch <= 4e9 < config.plan.memory.outside_the_pool
+    assert "all-reduces keep up to 3.63 GB" in config.plan.describe()
+    assert len(config.buckets.round_sizes) + len(config.buckets.prefill_tiles) <= 24
+
+
+def test_without_room_outside_the_pool_or_under_capture_all_rounds_use_nccl(monkeypatch):
+    assert kimi_plan("h200", capture_collectives=True).scratch == 0
+    monkeypatch.setenv(VARIABLES[0], "0.98")
+    assert kimi_plan("h200").scratch == 0
+
+
 def test_a_refusal_names_a_device_count_that_fits():
     with pytest.raises(UserError, match="would fit with tensor_parallel_size 8"):
         kimi_plan("h200", shards=4)

@@ -17,7 +17,7 @@ def when_idle(llm, look):
 def assert_nothing_is_left(llm):
     def look(loop):
         pool = loop.scheduler.pool
-        return pool.size - pool.free, loop.scheduler.running, loop._sequences
+        return pool.size - pool.free, loop.scheduler.running, loop.ledger.unfinished
 
     assert when_idle(llm, look) == (0, [], {})
 

@@ -2,10 +2,11 @@
 
 import argparse
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from kdtree_jax.benchmarks.auto.drafts import record_drafts
-from kdtree_jax.benchmarks.auto.replay import replay_auto, replay_fixed
+from kdtree_jax.benchmarks.auto.replay import Requests, replay_auto, replay_fixed
 from kdtree_jax.benchmarks.decode import held_out_prompts
 from kdtree_jax.cli.model_flags import make_config
 from kdtree_jax.errors import UserError, require_int
@@ -21,6 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--num-prompts", type=int, default=8)
     add("--lengths", type=int, nargs="+", default=[128, 512], help="of each request's output")
     add("--temperatures", type=float, nargs="+", default=[0, 0.6, 1], help="each with top-p 0.95")
+    add("--batch-sizes", type=int, nargs="+", default=[2, 8], help="of good and bad drafts, mixed")
 
 
 def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -31,16 +33,29 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     texts = held_out_prompts(args.data, require_int("--num-prompts", args.num_prompts, 1))
     prompts = [config.inputs.require_tokenizer().encode(text)[-_PROMPT_TOKENS:] for text in texts]
     weights = config.blueprint.load()
-    for temperature in args.temperatures:
-        recorded = record_drafts(weights, prompts, longest, temperature, max(_FIXED_BUDGETS))
-        for length in args.lengths:
-            drafts = [each[: length - 1] for each in recorded]
-            fixed = {f"budget {budget}": replay_fixed(drafts, budget) for budget in _FIXED_BUDGETS}
-            auto = replay_auto(drafts)
-            yield {
-                "temperature": float(temperature),
-                "tokens": length,
-                **fixed,
-                "auto": auto,
-                "% of the best": 100 * auto / max(fixed.values()),
-            }
+    recorded = {
+        temperature: record_drafts(weights, prompts, longest, temperature, max(_FIXED_BUDGETS))
+        for temperature in args.temperatures
+    }
+    for length in args.lengths:
+        cut = {t: [each[: length - 1] for each in drafts] for t, drafts in recorded.items()}
+        for temperature, requests in cut.items():
+            yield _row(f"{temperature:g}", length, requests, slots=1)
+        # A cold request's drafts are good, and a hot one's bad.
+        mixed = list(chain.from_iterable(zip(cut[min(cut)], cut[max(cut)], strict=True)))
+        for slots in args.batch_sizes:
+            yield _row("mixed", length, mixed, require_int("each of --batch-sizes", slots, 1))
+
+
+def _row(temperature: str, length: int, requests: Requests, slots: int) -> dict[str, Any]:
+    budget_alone = replay_auto(requests, slots, prices=False)
+    auto = replay_auto(requests, slots)
+    return {
+        "temperature": temperature,
+        "tokens": length,
+        "batch": slots,
+        "best fixed": max(replay_fixed(requests, budget, slots) for budget in _FIXED_BUDGETS),
+        "budget alone": budget_alone,
+        "auto": auto,
+        "% from prices": 100 * (auto / budget_alone - 1),
+    }

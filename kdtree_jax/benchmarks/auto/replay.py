@@ -1,7 +1,7 @@
-"""Replays recorded drafts one request at a time, on a made-up clock. Results are tokens a second.
+"""Replays recorded drafts on a made-up clock. Results are tokens a second.
 
-The costs are a fit to Kimi's rounds on an H100, with an estimate of the communication. A padded
-node is taken to cost nothing.
+The costs are a fit to Kimi's rounds at 4k on an H100, with an estimate of the communication. A
+padded node is taken to cost nothing.
 """
 
 from collections import deque
@@ -11,65 +11,71 @@ import numpy as np
 
 from kdtree_jax.benchmarks.auto.drafts import Draft
 from kdtree_jax.decode.tree_cut import nodes_worth_keeping
-from kdtree_jax.engine.auto.acceptance import RoundOutcomes
 from kdtree_jax.engine.auto.budget import workload_of
 from kdtree_jax.engine.auto.tuner import TreeChoice, Tuner
-from kdtree_jax.runner.buckets import GPU_ROUNDS, gpu_budgets
+from kdtree_jax.runner.buckets import gpu_budgets
+from kdtree_jax.runner.report import RoundOutcomes
 
 _EXPERTS = 384
 _EXPERT_SHARE = 8 / 384
 _DEPTH = 7
-_PLAIN_SECONDS = 4.9e-3
+_PLAIN_SECONDS = 4.31e-3
 _TREE_SECONDS = 5.82e-3
 _EXPERT_SECONDS = 74e-6
+_ROW_SECONDS = 0.11e-3  # for each row after the first, mostly its attention
+
+Requests = list[list[Draft]]
 
 
-def round_seconds(budget: int, nodes: int) -> float:
+def round_seconds(budget: int, nodes: int, rows: int = 1) -> float:
+    """`nodes` are those of all rows together."""
     experts = _EXPERTS * (1 - (1 - _EXPERT_SHARE) ** nodes)
-    return _TREE_SECONDS + _EXPERT_SECONDS * experts if budget else _PLAIN_SECONDS
+    fixed = _TREE_SECONDS if budget else _PLAIN_SECONDS
+    return fixed + _EXPERT_SECONDS * experts + _ROW_SECONDS * (rows - 1)
 
 
-def replay_fixed(requests: list[list[Draft]], budget: int) -> float:
+def replay_fixed(requests: Requests, budget: int, slots: int = 1) -> float:
+    return _replay(requests, slots, Tuner([budget], slots=slots), [budget])
+
+
+def replay_auto(requests: Requests, slots: int = 1, *, prices: bool = True) -> float:
+    """The engine's own tuner. Without `prices` it only chooses a budget, and cuts no tree."""
+    budgets = list(gpu_budgets(_DEPTH))
+    tuner = Tuner(budgets, slots=slots, expert_share=_EXPERT_SHARE * prices)
+    return _replay(requests, slots, tuner, budgets)
+
+
+def _replay(requests: Requests, slots: int, tuner: Tuner, budgets: list[int]) -> float:
+    """As in the engine, a waiting request takes a free slot, and the tuner learns a round late."""
+    waiting = deque(requests)
+    running: dict[int, list[Draft]] = {}  # by slot, the drafts that are still to come
+    unread = deque[Any]()
     seconds = 0.0
-    for drafts in requests:
-        position = 0
-        while position < len(drafts):
-            position += sum(node <= budget for node in drafts[position].path)
-            seconds += round_seconds(budget, budget + 1)
+    while waiting or running:
+        for slot in range(slots):
+            if waiting and slot not in running:
+                running[slot] = waiting.popleft()
+                tuner.start(slot)
+        workload = workload_of("replay", [0] * len(running))
+        left = {slot: len(drafts) for slot, drafts in running.items()}
+        choice = tuner.choose(workload, budgets, left, others_wait=bool(waiting))
+        outcomes = _round([drafts[0] for drafts in running.values()], choice)
+        cost = round_seconds(choice.budget, int(outcomes.nodes.sum()), len(running))
+        seconds += cost
+        unread.append((workload, choice, list(running), outcomes, cost))
+        if len(unread) > 1:
+            tuner.learn(*unread.popleft())
+        emitted = zip(running.items(), (outcomes.paths >= 0).sum(1), strict=True)
+        running = {slot: drafts[count:] for (slot, drafts), count in emitted if drafts[count:]}
     return sum(map(len, requests)) / seconds
 
 
-def replay_auto(requests: list[list[Draft]]) -> float:
-    """The engine's own tuner. As on a GPU, it chooses once a step and learns a step late."""
-    budgets = gpu_budgets(_DEPTH)
-    tuner = Tuner(budgets, GPU_ROUNDS, slots=1, expert_share=_EXPERT_SHARE)
-    workload = workload_of("one row", [0])
-    seconds = 0.0
-    for drafts in requests:
-        tuner.start(0)
-        unread = deque[Any]()
-        position = 0
-        while position < len(drafts):
-            choice = tuner.choose(workload, budgets, {0: len(drafts) - position}, others_wait=False)
-            outcomes = _step(drafts[position:], choice)
-            times = [round_seconds(choice.budget, nodes) for nodes in outcomes.nodes[:, 0]]
-            position += int((outcomes.paths >= 0).sum())
-            seconds += sum(times)
-            unread.append((choice, [0], outcomes, float(np.mean(times))))
-            if len(unread) > 1:
-                tuner.learn(workload, *unread.popleft())
-    return sum(map(len, requests)) / seconds
-
-
-def _step(drafts: list[Draft], choice: TreeChoice) -> RoundOutcomes:
-    """It ends with the request, as the fixed budgets' rounds do."""
-    rounds: list[Any] = []
-    position = 0
-    while position < len(drafts) and len(rounds) < GPU_ROUNDS.at(choice.budget):
-        odds: Any = drafts[position].probabilities[: choice.budget + 1]
-        prices: Any = choice.prices
-        nodes = len(odds) if prices is None else int(nodes_worth_keeping(odds, prices[0]))
-        path = [node for node in drafts[position].path if node < nodes]
-        position += len(path)
-        rounds.append((path + [-1] * (_DEPTH + 1 - len(path)), True, nodes, odds[:nodes].sum()))
-    return RoundOutcomes(*(np.array(column)[:, None] for column in zip(*rounds, strict=True)))
+def _round(drafts: list[Draft], choice: TreeChoice) -> RoundOutcomes:
+    rows = []
+    for row, draft in enumerate(drafts):
+        odds: Any = draft.probabilities[: choice.budget + 1]
+        prices: Any = None if choice.prices is None else np.array(choice.prices[row])
+        nodes = len(odds) if prices is None else int(nodes_worth_keeping(odds, prices))
+        path = [node for node in draft.path if node < nodes]
+        rows.append((path + [-1] * (_DEPTH + 1 - len(path)), True, nodes, odds[:nodes].sum()))
+    return RoundOutcomes(*map(np.array, zip(*rows, strict=True)))

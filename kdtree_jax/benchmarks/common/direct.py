@@ -15,7 +15,7 @@ def seated(runner: ModelRunner, requests: Iterable[Request]) -> list[Sequence]:
     pages = cycle(range(runner.pages))
     sequences = []
     for slot, request in enumerate(requests):
-        sequence = Sequence.of(0, slot, *request[:2], runner.inputs.max_model_len)
+        sequence = Sequence.of(0, slot, *request[:2], runner.limits.max_model_len)
         sequence.slot = slot
         sequence.pages = list(islice(pages, sequence.pages_lacking(sequence.tokens_left)))
         sequences.append(sequence)

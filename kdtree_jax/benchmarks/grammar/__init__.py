@@ -5,26 +5,15 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from kdtree_jax.benchmarks.common.rank_zero import add_mock_flag
-from kdtree_jax.benchmarks.common.shared_experts import add_expert_sets_flag
+from kdtree_jax.benchmarks.common import kimi_share
 from kdtree_jax.benchmarks.grammar import copying, rounds
 from kdtree_jax.benchmarks.pretrained import MODEL
 
 _CASES = {"rounds": rounds.run, "copy": copying.run}
-_KIMI = {
-    "model": "preset:kimi-k2.6",
-    "draft_model": "preset:kimi-k2.6-dflash",
-    "load_format": "dummy",
-    "mock_devices": 8,
-    "tree_budget": 7,
-    "max_model_len": 4096,
-    "max_cache_tokens": 32 * 4096,
-}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_mock_flag(parser)
-    add_expert_sets_flag(parser)
+    kimi_share.add_flags(parser, tree_budget=7, max_model_len=4096, max_cache_tokens=32 * 4096)
     add = parser.add_argument
     add("--case", choices=list(_CASES), default="rounds")
     add("--tokenizer", metavar="FOLDER", help="rounds: the vocabulary, if the model has none")
@@ -33,7 +22,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=int, default=3, help="rounds: the median counts")
     add("--max-tokens", type=int, default=200)
     add("--copy-model", default=MODEL, help="copy: a chat model, which gets ngram as its drafter")
-    parser.set_defaults(**_KIMI)
 
 
 def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:

@@ -8,9 +8,7 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
-from kdtree_jax.benchmarks.common.rank_zero import act_as_rank_zero
-from kdtree_jax.benchmarks.common.shared_experts import plan_and_load
-from kdtree_jax.benchmarks.common.stand_ins import with_seeded_choices
+from kdtree_jax.benchmarks.common import kimi_share
 from kdtree_jax.benchmarks.grammar.records import record_schema
 from kdtree_jax.cli.command import note
 from kdtree_jax.client.call import Call
@@ -19,7 +17,6 @@ from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.delta import Delta
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, require_int
-from kdtree_jax.loading.locate import load_tokenizer
 from kdtree_jax.runner.buckets import Batch
 from kdtree_jax.text.grammar.grammar import Grammar
 
@@ -55,7 +52,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     requests["free text"] = requests["none"]._replace(grammar=_FREE_TEXT)
     bucket = client.config.buckets.batch_for(size)
     mode = client.config.buckets.mode_for([params])
-    batches = [Batch(bucket, mode, masked) for masked in (False, True)]
+    batches = [Batch(bucket, mode)]
     client.engine.run_when_idle("prepare", lambda loop: loop.runner.prepare(batches))
     note(f"compiled in {client.compile_seconds:.0f} s")
 
@@ -75,13 +72,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 def _load(args: argparse.Namespace) -> EngineClient:
     if args.tokenizer is None and args.model.startswith("preset:"):
         raise UserError("a preset has no vocabulary; name a folder with --tokenizer")
-    tokenizer = None if args.tokenizer is None else load_tokenizer(args.tokenizer)
-    act_as_rank_zero(args)
-    config, weights = plan_and_load(args)
-    if config.blueprint.dummy:
-        weights = with_seeded_choices(weights)
-    if tokenizer is not None:
-        config = replace(config, blueprint=replace(config.blueprint, tokenizer=tokenizer))
+    config, weights = kimi_share.load(args, args.tokenizer)
     # The prompts are short, and each size of prefill pass is a large program.
     buckets = replace(config.buckets, prefill_tiles=config.buckets.prefill_tiles[:1])
     return EngineClient(replace(config, buckets=buckets), weights=weights)

@@ -18,7 +18,7 @@ from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError
 from kdtree_jax.runner.buckets import Batch, Mode
 from kdtree_jax.runner.model_runner import ModelRunner
-from kdtree_jax.runner.steps import PrefillStep, StartStep
+from kdtree_jax.runner.prompt_steps import PrefillStep, StartStep
 
 _ROUNDS = 8
 _PROMPT_TOKENS = 2048
@@ -61,9 +61,11 @@ def _exercise(runner: ModelRunner, config: EngineConfig) -> None:
     garbage, which may end a row as non-finite, so this ignores the tokens and keeps all running."""
     buckets = config.buckets
     batch = Batch(buckets.max_num_seqs, max(Mode))
-    step = runner.decode_step(batch, buckets.shapes_for(batch.size)[-1])
-    runner.compile([*map(PrefillStep, buckets.prefill_tiles), StartStep(batch.mode), step])
-    params = SamplingParams(max_tokens=_ROUNDS * step.shape.longest_path, temperature=1, top_p=0.95)
+    largest = buckets.round_sizes_for(batch.size)[-1]
+    prefills = map(PrefillStep, buckets.prefill_tiles)
+    runner.compile([*prefills, StartStep(batch.mode), *runner.round_steps(largest, batch.mode)])
+    max_tokens = _ROUNDS * largest.tree.longest_path
+    params = SamplingParams(max_tokens=max_tokens, temperature=1, top_p=0.95)
     size = batch.size, min(_PROMPT_TOKENS, config.plan.max_model_len // 2)
     prompts = np.random.default_rng(0).integers(0, config.blueprint.target.config.vocab_size, size)
     rows = direct.seated(runner, [Request(prompt, params) for prompt in prompts.tolist()])
@@ -72,5 +74,5 @@ def _exercise(runner: ModelRunner, config: EngineConfig) -> None:
     running: Any = np.full(batch.size, Status.RUNNING, np.int32)
     for _ in range(_ROUNDS):
         runner.state = runner.state._replace(slots=runner.state.slots._replace(status=running))
-        runner.decode(rows, step)
-    note(f"{np.asarray(runner.state.slots.lengths).sum()} tokens are cached after {_ROUNDS} steps")
+        runner.close_round(runner.open_round(rows, largest), batch.mode)
+    note(f"{np.asarray(runner.state.slots.lengths).sum()} tokens are cached after {_ROUNDS} rounds")

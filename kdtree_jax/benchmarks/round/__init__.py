@@ -13,9 +13,9 @@ from typing import Any
 
 import jax
 
-from kdtree_jax.benchmarks.common import timing, transformers_baseline
-from kdtree_jax.benchmarks.common.rank_zero import act_as_rank_zero, add_mock_flag
-from kdtree_jax.benchmarks.common.shared_experts import add_expert_sets_flag, plan_and_load
+from kdtree_jax.benchmarks.common import kimi_share, timing, transformers_baseline
+from kdtree_jax.benchmarks.common.rank_zero import act_as_rank_zero
+from kdtree_jax.benchmarks.common.shared_experts import plan_and_load
 from kdtree_jax.benchmarks.common.stand_ins import count_experts, with_seeded_choices
 from kdtree_jax.benchmarks.round import plot
 from kdtree_jax.benchmarks.round.driver import Driver, Job, Seconds
@@ -32,8 +32,7 @@ _ROOM = 256  # for the tokens that the timed rounds add
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add_mock_flag(parser)
-    add_expert_sets_flag(parser)
+    kimi_share.add_flags(parser)
     hosts.add_host_flags(parser)
     add("--budgets", type=int, nargs="+", default=(0, 7, 15, 31))
     add("--sampled-budgets", type=int, nargs="+", default=[], help="at temperature 1, top-p 0.95")
@@ -50,8 +49,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--transformers", action="store_true", help="time its plain step too, on one GPU")
     add("--plot", type=Path, metavar="FILE", help="draw time and floor against the budget")
     add("--verbose", action="store_true", help="list the longest kernels")
-    kimi = {"model": "preset:kimi-k2.6", "draft_model": "preset:kimi-k2.6-dflash"}
-    parser.set_defaults(**kimi, load_format="dummy", mock_devices=8, max_num_seqs=1)
 
 
 def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -67,7 +64,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     hosts.join(args)
     act_as_rank_zero(args)
     length = args.max_model_len or max(context, prompt) + _ROOM
-    args = argparse.Namespace(**vars(args) | {"max_model_len": length})
+    args = argparse.Namespace(**vars(args) | {"max_model_len": length, "max_num_seqs": batch})
     config, weights = plan_and_load(args, check=timing.require_gpu)
     blueprint = config.blueprint
     models = blueprint.drafter, blueprint.target.config.vocab_size
@@ -92,11 +89,12 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         context,
         prompt,
         batch,
+        fast_all_reduce=config.buckets.fast_all_reduce,
         capture_collectives=config.capture_collectives,
     )
     start = time.perf_counter()
     driver.compile(jobs)
-    note(f"{len(jobs)} programs compiled side by side in {time.perf_counter() - start:.0f} s")
+    note(f"compiled in {time.perf_counter() - start:.0f} s")
     # All wall times come before the first profile.
     times = {job: driver.time(job) for job in jobs}
     if args.transformers:
@@ -107,7 +105,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     by_budget = {}
     for job in jobs:
         yield (row := _profile(driver, job, times[job], ceilings, verbose=args.verbose))
-        if job.rounds and job.mode == Mode.GREEDY and job.cut_to is None:
+        if job.is_a_round and job.mode == Mode.GREEDY and job.cut_to is None:
             by_budget[job.tokens - 1] = row
     if args.plot is not None:
         plot.draw(by_budget, f"{args.model} on an {jax.local_devices()[0].device_kind}", args.plot)
@@ -117,12 +115,12 @@ def _profile(
     driver: Driver, job: Job, seconds: Seconds, ceilings: timing.Ceilings, *, verbose: bool
 ) -> dict[str, Any]:
     work = partial(driver.run, job, driver.new_rows(job))
-    if rounds := job.rounds:
-        work()  # measuring the ceilings dropped the graphs
+    for _ in range(2 * job.is_a_round):
+        work()  # measuring the ceilings dropped the graphs, and two runs build them again
     kernels, host_events = timing.profile({job: work})[job]
     launches = sum(count for name, count in host_events.items() if "cuGraphLaunch" in name)
     graphs = launches // len(driver.weights.mesh.local_devices)
-    experts = count_experts(driver.weights, job.tokens * (driver.batch if rounds else 1))
+    experts = count_experts(driver.weights, job.tokens * (driver.batch if job.is_a_round else 1))
     moved = bytes_read(
         driver.weights,
         context=driver.batch * driver.context,
@@ -134,14 +132,13 @@ def _profile(
     return {
         "pass": job.label,
         "ms": 1e3 * seconds.wall,
-        "floor": ceilings.floor(moved) / 1e3 if rounds else None,
-        "tokens/s": None if rounds else driver.prompt / seconds.wall,
+        "floor": ceilings.floor(moved) / 1e3 if job.is_a_round else None,
+        "tokens/s": None if job.is_a_round else driver.prompt / seconds.wall,
         "experts read": experts,
-        **{stage: us / 1e3 for stage, us in microseconds_by_stage(kernels, rounds).items()},
-        "host gap": None if seconds.queued is None else 1e3 * (seconds.wall - seconds.queued),
+        **{stage: us / 1e3 for stage, us in microseconds_by_stage(kernels, job.is_a_round).items()},
         "dispatch": None if seconds.dispatch is None else 1e3 * seconds.dispatch,
-        "kernels": len(kernels) // (rounds or 1),
-        "graphs": graphs // (rounds or 1),
+        "kernels": len(kernels),
+        "graphs": graphs,
     }
 
 

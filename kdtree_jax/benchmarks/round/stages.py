@@ -18,13 +18,10 @@ _VERIFY = {
 STAGES = "draft", "build", *_VERIFY, "accept", "commit"
 
 
-def microseconds_by_stage(kernels: Iterable[Kernel], rounds: int | None) -> dict[str, float]:
-    """A round's mean, or prefill's total if `rounds` is None.
-
-    Kernels in a CUDA graph lose their scopes, so the builder and the walk mark the borders.
-    """
+def microseconds_by_stage(kernels: Iterable[Kernel], is_a_round: bool) -> dict[str, float]:
+    """Kernels in a CUDA graph lose their scopes, so the builder and the walk mark the borders."""
     totals = dict.fromkeys(STAGES, 0.0)
-    phase = "draft" if rounds else None
+    phase = "draft" if is_a_round else None
     for name, _, duration in kernels:
         stage = phase or next(stage for stage, sign in _VERIFY.items() if sign.search(name))
         if "build_tree" in name:
@@ -34,10 +31,7 @@ def microseconds_by_stage(kernels: Iterable[Kernel], rounds: int | None) -> dict
             stage = "accept"
             phase = "commit"
         totals[stage] += duration
-    rounds = rounds or 1
-    # Nothing marks where a later round's draft starts, but it takes as long as the first one's.
-    totals["commit"] -= (rounds - 1) * totals["draft"]
-    return {stage: total / (1 if stage == "draft" else rounds) for stage, total in totals.items()}
+    return totals
 
 
 def bytes_read(weights: Weights, *, context: int, experts: int, drafts: bool) -> float:

@@ -5,9 +5,7 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from kdtree_jax.benchmarks.common.rank_zero import act_as_rank_zero, add_mock_flag
-from kdtree_jax.benchmarks.common.shared_experts import add_expert_sets_flag, plan_and_load
-from kdtree_jax.benchmarks.common.stand_ins import with_seeded_choices
+from kdtree_jax.benchmarks.common import kimi_share
 from kdtree_jax.benchmarks.serving import cases
 from kdtree_jax.benchmarks.serving.traffic import Traffic
 from kdtree_jax.cli.command import note
@@ -29,32 +27,18 @@ _REQUESTS_AT_ONCE = {
     **dict.fromkeys(["burst", "pause", "early-stop"], cases.CROWD),
     **dict.fromkeys(["agents", "samples"], cases.CONVERSATIONS),
 }
-_KIMI = {
-    "model": "preset:kimi-k2.6",
-    "draft_model": "preset:kimi-k2.6-dflash",
-    "load_format": "dummy",
-    "mock_devices": 8,
-    "tree_budget": 7,
-    "max_model_len": 66_560,
-    "max_cache_tokens": 300_000,
-}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_mock_flag(parser)
-    add_expert_sets_flag(parser)
+    kimi_share.add_flags(parser, tree_budget=7, max_model_len=66_560, max_cache_tokens=300_000)
     add = parser.add_argument
     add("--cases", nargs="+", choices=list(_CASES), default=list(_CASES)[:-1])
     add("--shrink", type=int, default=1, help="divides every length, for a smaller model")
     add("--repeats", type=int, default=5, help="of the short cases; the median counts")
-    parser.set_defaults(**_KIMI)
 
 
 def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    act_as_rank_zero(args)
-    config, weights = plan_and_load(args)
-    if config.blueprint.dummy:
-        weights = with_seeded_choices(weights)
+    config, weights = kimi_share.load(args)
     client = EngineClient(config, weights=weights)
     traffic = Traffic(client, config, shrink=args.shrink, repeats=args.repeats)
     rows = {1, *(_REQUESTS_AT_ONCE.get(name, 1) for name in args.cases)}

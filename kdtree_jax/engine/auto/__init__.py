@@ -1,1 +1,1 @@
-"""What `tree_budget="auto"` decides: each step's program, and where its trees are cut."""
+"""What `tree_budget="auto"` decides: each round's budget, and where its trees are cut."""

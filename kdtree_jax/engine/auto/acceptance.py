@@ -1,10 +1,11 @@
 """How well each running request's drafts are accepted. No request is judged by earlier ones."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int32
+from jaxtyping import Float
+
+from kdtree_jax.runner.report import RoundOutcomes
 
 _MEMORY = 1 - 1 / 64  # the share of the counts that outlives a round
 # A new request starts as if it had had a few good rounds, so that it gets to show its own.
@@ -15,17 +16,8 @@ _UNSEEN_ROUNDS = 0.5  # made-up ones, which count beside those that show the tre
 _NEARLY_FULL = 0.9  # of a tree's nodes
 
 
-class RoundOutcomes(NamedTuple):
-    """A step's rounds, for some rows."""
-
-    paths: Int32[np.ndarray, "rounds rows N"]  # the accepted nodes from the root, then -1
-    whole: Bool[np.ndarray, "rounds rows"]  # the round ran, and no stop or limit cut it short
-    nodes: Int32[np.ndarray, "rounds rows"]  # in the tree; 0 where the row did not run
-    promised: Float[np.ndarray, "rounds rows"]  # the tokens that its probabilities add up to
-
-
 class Acceptance:
-    """Kept by slot, in arrays, since a wide batch reports hundreds of paths a step."""
+    """Kept by slot, in arrays, since a wide batch reports hundreds of paths a second."""
 
     def __init__(self, budgets: Sequence[int], slots: int) -> None:
         self._budgets = np.array(budgets)
@@ -43,19 +35,19 @@ class Acceptance:
 
     def add(self, slots: list[int], budget: int, outcomes: RoundOutcomes) -> None:
         """A best-first tree starts with every smaller one, so it shows what those would get."""
-        paths = np.where(outcomes.whole[..., None], outcomes.paths, -1)[..., None]
-        tokens = ((paths >= 0) & (paths <= self._budgets)).sum((0, 2))
-        pairs = np.stack([tokens[:, :-1], tokens[:, 1:]], -1) * (self._budgets[1:, None] <= budget)
-        fading = _MEMORY ** len(paths)
+        paths = np.where(outcomes.whole[:, None], outcomes.paths, -1)[..., None]
+        tokens = ((paths >= 0) & (paths <= self._budgets)).sum(1)
+        shown = self._budgets[:, None] <= budget
+        pairs = np.stack([tokens[:, :-1], tokens[:, 1:]], -1) * shown[1:]
         # The floor keeps a long run of plain rounds from fading the counts to nothing.
-        faded = np.where(self._paired[slots, :, :1] > 1e-3, fading, 1) * self._paired[slots]
-        self._paired[slots] = faded + pairs
-        promised = np.where(outcomes.whole, outcomes.promised - 1, 0).sum(0)
+        paired = self._paired[slots]
+        self._paired[slots] = np.where(paired[..., :1] > 1e-3, _MEMORY, 1) * paired + pairs
+        promised = np.where(outcomes.whole, outcomes.promised - 1, 0)
         drafts = np.stack([promised, tokens[:, -1] - tokens[:, 0]], -1)
-        self._drafts[slots] = fading * self._drafts[slots] + drafts
-        nodes = np.minimum(outcomes.nodes[..., None], self._budgets + 1)
-        sizes = np.stack([nodes > 0, nodes], -1).sum(0) * (self._budgets[:, None] <= budget)
-        self._sizes[slots] = fading * self._sizes[slots] + sizes
+        self._drafts[slots] = _MEMORY * self._drafts[slots] + drafts
+        nodes = np.minimum(outcomes.nodes[:, None], self._budgets + 1)
+        sizes = np.stack([nodes > 0, nodes], -1) * shown
+        self._sizes[slots] = _MEMORY * self._sizes[slots] + sizes
 
     def tokens_a_round(self, slots: list[int]) -> dict[int, float]:
         """At each budget, on average over these rows."""

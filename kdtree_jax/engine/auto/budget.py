@@ -5,13 +5,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kdtree_jax.runner.buckets import ONE_ROUND, Rounds
-
 _FIRST_TRIES = 2  # a program's first run is slow
-_SETTLING = 16  # steps; a shorter workload, as when a batch drains, is not worth timing
-_PATIENCE = 64  # steps; hosts share their times only now and then
+_SETTLING = 16  # rounds; a shorter workload, as when a batch drains, is not worth timing
+_PATIENCE = 64  # rounds until a budget whose tries brought no time is tried again
 _PROBE_ALLOWANCE = 0.015  # the share of the time that may be lost to budgets that look worse
-_LEAST_PROBE_COST = 0.12  # in steps, so that near-equal budgets are not probed all the time
+_LEAST_PROBE_COST = 0.12  # in rounds, so that near-equal budgets are not probed all the time
 _CONTEXT_STEP = 1024
 
 
@@ -53,12 +51,13 @@ class _Timing:
     """Of one budget in one workload."""
 
     tries: int = 0
-    last_step: int = 0
+    last_round: int = 0
     samples: deque[RoundTime] = field(default_factory=lambda: deque(maxlen=5))
 
     def needs_a_try(self, now: int) -> bool:
         """A try in which every request ends brings no time."""
-        return self.tries < _FIRST_TRIES or (not self.samples and now - self.last_step >= _PATIENCE)
+        is_overdue = not self.samples and now - self.last_round >= _PATIENCE
+        return self.tries < _FIRST_TRIES or is_overdue
 
     def seconds(self, share_read: float, all_experts_seconds: float) -> float:
         """Of a round that reads that share. The timed ones may have had other requests' trees."""
@@ -73,14 +72,13 @@ class _Timing:
 class BudgetPolicy:
     """Times are kept for each workload.
 
-    Results may arrive any number of steps late. Equal calls give equal choices.
+    Results may arrive any number of rounds late. Equal calls give equal choices.
     """
 
-    def __init__(self, rounds: Rounds = ONE_ROUND) -> None:
-        self._rounds = rounds
+    def __init__(self) -> None:
         self._timings = defaultdict[tuple[Workload, int], _Timing](_Timing)
         self._last_timed: dict[Hashable, dict[int, _Timing]] = {}  # by program
-        self._steps = 0
+        self._rounds = 0
         self._allowance = 0.0
 
     def choose(
@@ -88,7 +86,7 @@ class BudgetPolicy:
     ) -> int:
         """`offered` is by budget."""
         timings = {budget: self._timings[workload, budget] for budget in offered}
-        untried = [budget for budget in offered if timings[budget].needs_a_try(self._steps)]
+        untried = [budget for budget in offered if timings[budget].needs_a_try(self._rounds)]
         seconds = _seconds(timings, offered, all_experts_seconds)
         earlier = _seconds(self._last_timed.get(workload.program, {}), offered, all_experts_seconds)
         if earlier and sum(timing.tries for timing in timings.values()) < _SETTLING:
@@ -99,9 +97,9 @@ class BudgetPolicy:
         else:
             budget = self._best_or_probe(timings, seconds, _rates(seconds, offered))
             self._last_timed[workload.program] = timings
-        self._steps += 1
+        self._rounds += 1
         timings[budget].tries += 1
-        timings[budget].last_step = self._steps
+        timings[budget].last_round = self._rounds
         return budget
 
     def add_time(self, workload: Workload, budget: int, time: RoundTime) -> None:
@@ -112,9 +110,8 @@ class BudgetPolicy:
     ) -> int:
         best = max(rates, key=rates.__getitem__)
         others = (budget for budget in rates if budget != best)
-        stalest = min(others, key=lambda budget: timings[budget].last_step, default=best)
-        probe, usual = (seconds[each] * self._rounds.at(each) for each in (stalest, best))
-        lost = probe / usual * (1 - rates[stalest] / rates[best])
+        stalest = min(others, key=lambda budget: timings[budget].last_round, default=best)
+        lost = seconds[stalest] / seconds[best] * (1 - rates[stalest] / rates[best])
         self._allowance += _PROBE_ALLOWANCE
         if self._allowance < max(lost, _LEAST_PROBE_COST):
             return best

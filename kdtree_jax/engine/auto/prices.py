@@ -40,8 +40,8 @@ class NodeCost:
         return len(self._slopes) < _SLOPES_NEEDED and self._trials < 2 * _MOST_TRIALS
 
     def wants_a_trial(self) -> bool:
-        """Whether this step's trees should be their roots alone. While all trees are full, their
-        times say nothing of what a node costs, so at first every other step is such a trial."""
+        """Whether this round's trees should be their roots alone. While all trees are full, their
+        times say nothing of what a node costs, so at first every other round is such a trial."""
         if not self.learning:
             return False
         self._trials += 1

@@ -1,24 +1,23 @@
-"""Chooses each step's budget and prices for the most tokens a second. It has no clock."""
+"""Chooses each round's budget and prices for the most tokens a second. It has no clock."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Float32
 
-from kdtree_jax.engine.auto.acceptance import Acceptance, RoundOutcomes
+from kdtree_jax.engine.auto.acceptance import Acceptance
 from kdtree_jax.engine.auto.budget import BudgetPolicy, Outlook, RoundTime, Workload, pacing_rows
 from kdtree_jax.engine.auto.prices import NodeCost
-from kdtree_jax.runner.buckets import Rounds
+from kdtree_jax.runner.report import RoundOutcomes
 
-_SMOOTHING = 0.25  # the weight of a step in a running mean
+_SMOOTHING = 0.25  # the weight of a round in a running mean
 _LEAST_SAVING = 0.1  # of a round's time; where cutting every tree saves less, noise sets the price
 _UNAFFORDABLE = 2.0  # tokens; no node brings more than one
 
 
 class TreeChoice(NamedTuple):
     budget: int
-    prices: Float32[np.ndarray, "rows Q"] | None = None  # in tokens; None cuts nothing
+    prices: list[list[float]] | None = None  # of each row's nodes, in tokens; None cuts nothing
     trial: bool = False  # of what nodes cost, which says nothing about the drafts
 
 
@@ -32,10 +31,8 @@ class _Recent(NamedTuple):
 class Tuner:
     """With an `expert_share` of 0, padded nodes save nothing, so no tree is cut."""
 
-    def __init__(
-        self, budgets: Sequence[int], rounds: Rounds, *, slots: int, expert_share: float = 0.0
-    ) -> None:
-        self._policy = BudgetPolicy(rounds)
+    def __init__(self, budgets: Sequence[int], *, slots: int, expert_share: float = 0.0) -> None:
+        self._policy = BudgetPolicy()
         self._acceptance = Acceptance(budgets, slots)
         self._cost = NodeCost(expert_share) if expert_share else None
         self._recent: dict[int, _Recent] = {}
@@ -59,8 +56,7 @@ class Tuner:
         if self._cost is None or not budget:
             return TreeChoice(budget)
         if self._cost.wants_a_trial():
-            prices = np.full((len(slots), budget + 1), _UNAFFORDABLE, np.float32)
-            return TreeChoice(budget, prices, trial=True)
+            return TreeChoice(budget, [[_UNAFFORDABLE] * (budget + 1)] * len(slots), trial=True)
         return TreeChoice(budget, self._prices(self._cost, budget, slots))
 
     def learn(
@@ -71,12 +67,11 @@ class Tuner:
         outcomes: RoundOutcomes,
         seconds: float,
     ) -> None:
-        """`seconds` are a round's."""
         if not choice.trial:
             self._acceptance.add(slots, choice.budget, outcomes)
-        if not outcomes.nodes[-1].any():
+        if not outcomes.nodes.any():
             return  # rounds in which every row had ended are cheap, and would flatter their budget
-        share = self._share_read(outcomes.nodes.sum(1))
+        share = self._share_read(int(outcomes.nodes.sum()))
         if self._cost is not None and choice.budget:
             self._cost.add_time((workload, choice.budget), share, seconds)
         if choice.trial:
@@ -96,19 +91,17 @@ class Tuner:
         nodes = self._acceptance.nodes_a_round(slots)
         outlooks = {}
         for budget in offered:
-            share = self._share_read(np.array(len(slots) * nodes[budget]))
+            share = self._share_read(len(slots) * nodes[budget])
             outlooks[budget] = Outlook(tokens[budget], share)
             # A larger tree would be cut at the same node. Until nodes have a price, all are full.
             if budget and (self._cost.learning or not self._acceptance.fills(slots, budget)):
                 break
         return self._policy.choose(workload, outlooks, self._cost.all_experts_seconds)
 
-    def _share_read(self, nodes: Float[np.ndarray, "*rounds"]) -> float:
-        return 0.0 if self._cost is None else float(self._cost.share_read(nodes).mean())
+    def _share_read(self, nodes: float) -> float:
+        return 0.0 if self._cost is None else float(self._cost.share_read(np.array(nodes)))
 
-    def _prices(
-        self, cost: NodeCost, budget: int, slots: list[int]
-    ) -> Float32[np.ndarray, "rows Q"] | None:
+    def _prices(self, cost: NodeCost, budget: int, slots: list[int]) -> list[list[float]] | None:
         """A node's price is the tokens that the batch would make in the time that it takes."""
         if (recent := self._recent.get(budget)) is None:
             return None
@@ -119,4 +112,4 @@ class Tuner:
         nodes = (rows - 1) * recent.nodes + np.arange(budget + 2)
         node_seconds = cost.all_experts_seconds * np.diff(cost.share_read(nodes))
         rate = rows * self._acceptance.tokens_a_round(slots)[budget] / recent.seconds
-        return (rate * node_seconds / self._acceptance.trust(slots)[:, None]).astype(np.float32)
+        return (rate * node_seconds / self._acceptance.trust(slots)[:, None]).tolist()

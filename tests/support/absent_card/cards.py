@@ -18,12 +18,13 @@ class Card(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # that a block may use
     threads: int  # in a multiprocessor
+    nvlinks: int
 
 
 CARDS = {
-    "sm_90": Card(9, 132, 227 * 1024, 2048),
-    "sm_100": Card(10, 148, 227 * 1024, 2048),
-    "sm_120": Card(12, 188, 99 * 1024, 1536),
+    "sm_90": Card(9, 132, 227 * 1024, 2048, 18),  # an H200
+    "sm_100": Card(10, 148, 227 * 1024, 2048, 18),  # a B200
+    "sm_120": Card(12, 188, 99 * 1024, 1536, 0),  # an RTX PRO 6000
 }
 
 
@@ -52,6 +53,7 @@ def describe(card):
         "clock_rate_ghz": 2,
     }
     fields = " ".join(f"{name}: {value}" for name, value in sizes.items())
+    fields += f" device_interconnect_info {{ active_links: {card.nvlinks} }}"
     capability = f"major: {card.major} minor: 0 feature_extension: ACCELERATED_FEATURES"
     return (
         f"gpu_device_info {{ {fields} cuda_compute_capability {{ {capability} }} }} "

@@ -65,7 +65,7 @@ def calls(array):
         (bf16(1, 8, 64, 576), bf16(1, 8, 576), *context(8, 576)),
         {"scale": 0.1, "value_dim": 512},
     )
-    yield write_entries, ([bf16(99, 64, 576)] * 61, [bf16(8, 576)] * 61, *[i32(8)] * 3), {}
+    yield write_entries, ([bf16(99, 64, 576)] * 61, bf16(61, 8, 576), *[i32(8)] * 3), {}
     yield routed_experts, experts(2048), {}
     for tokens in 1, 64:
         stream = bf16(tokens, 7168), bf16(7168), bf16(tokens, 7168)

@@ -1,0 +1,39 @@
+"""Settings of the whole process. A command makes them; the library never does."""
+
+import gc
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+import jax
+
+from kdtree_jax.loading.device_memory import raise_memory_fraction
+from kdtree_jax.runner.program_files import size_limit
+
+# Tracing makes millions of objects. With Python's default, collecting takes a fifth of its time.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
+
+def configure() -> None:
+    """Call this before JAX starts. A user's own environment variables stand."""
+    raise_memory_fraction()
+    # XLA then launches kernels from a thread of its own, while Python prepares the next round.
+    os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    _keep_compiled_programs()
+
+
+def _keep_compiled_programs() -> None:
+    if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kdtree-jax"
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, RuntimeError) as error:  # the latter if there is no home folder
+        problem = f"compiled programs are not kept ({error}); set JAX_COMPILATION_CACHE_DIR"
+        warnings.warn(problem, stacklevel=1)
+    else:
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", size_limit())
