@@ -13,6 +13,7 @@ from kdtree_jax.text.grammar.schema.writer import Writer
 
 REFUSAL = "the request's schemas, regex or tools cannot be enforced"
 CONTENT_RULE = "content"  # for an answer's schema or regex
+_LONGEST_TO_COMPILE_TWICE = 300_000  # characters. Fast masks for counted strings need a second copy
 
 
 class SchemaRule(NamedTuple):
@@ -54,7 +55,9 @@ def write(job: Job) -> Written:
     # Any special token does for the model's own in a trial.
     if problem := _problem(re.sub(r"<\[\d+\]>", "<[256]>", job.frame) + "\n" + lark.text()):
         raise UserError(f"{REFUSAL}: {problem}")
-    return Written(f"{job.frame}\n{lark.text()}", writer.counts_characters, sorted(left_out))
+    text = f"{job.frame}\n{lark.text()}"
+    counts_characters = writer.counts_characters and len(text) <= _LONGEST_TO_COMPILE_TWICE
+    return Written(text, counts_characters, sorted(left_out))
 
 
 def _regex_terminal(regex: str) -> str:

@@ -24,11 +24,14 @@ def matcher(vocabulary: "LLTokenizer", lark: str, counted: str = COUNTED) -> "LL
     """
     from llguidance import LLMatcher, LLParserLimits
 
+    # A state has an entry for each byte, and a bit for each lexeme: one in 50 characters at most.
+    state_bytes = 1200 + len(lark) // 400
     allowed = LLParserLimits(
         max_items_in_row=limits.PARSER_ALTERNATIVES,
         initial_lexer_fuel=limits.OUTPUT_FUEL // 4,
         step_lexer_fuel=limits.MASK_FUEL,
-        max_lexer_states=limits.OUTPUT_STATES,
+        step_max_items=limits.MASK_ITEMS,
+        max_lexer_states=limits.OUTPUT_STATE_BYTES // state_bytes,
         precompute_large_lexemes=False,  # so compiling costs the same with any vocabulary
     )
     return LLMatcher(vocabulary, _OPTIONS + counted + lark, log_level=0, limits=allowed)

@@ -28,7 +28,10 @@ _log = logging.getLogger(__name__)
 _MOST_IDLE = 2
 _CACHE_CHARACTERS = 64 * 2**20
 _ENTRY_CHARACTERS = 500  # about what an entry takes besides its text
-_BUSY = "the machine was too busy to compile the request's schemas, regex or tools; try again"
+_TOO_LATE = (
+    f"{REFUSAL}: compiling them took more than {limits.WALL_SECONDS:g} s; "
+    "if the machine was busy, try again"
+)
 
 
 class _Worker:
@@ -75,7 +78,7 @@ def _cause_of_death(status: int) -> str:
         case signal.SIGSEGV | signal.SIGBUS:
             return f"{REFUSAL}: they nest too deeply, or are too large"
         case signal.SIGALRM:
-            raise UserError(_BUSY)
+            raise UserError(_TOO_LATE)  # not remembered, since it depends on the load
     raise RuntimeError(f"the grammar worker ended with status {status}")
 
 
@@ -113,7 +116,7 @@ class _Pool:
     def _run(self, job_text: str) -> Outcome:
         deadline = time.monotonic() + limits.WALL_SECONDS
         if not self._places.acquire(timeout=limits.WALL_SECONDS):
-            raise UserError(_BUSY)
+            raise UserError(_TOO_LATE)
         try:
             worker = self._take()
             try:

@@ -11,7 +11,7 @@ from kdtree_jax.text.tools.formats import CallFormat
 from kdtree_jax.text.tools.typescript import declare
 
 Tool = Mapping[str, Any]
-MAX_TOOLS = 4096
+MAX_TOOLS = 1024  # the time to compile their grammar grows with the square of their number
 _OTHER_SCHEMA_NAMES = "input_schema", "inputSchema", "parametersJsonSchema", "args_schema", "schema"
 
 

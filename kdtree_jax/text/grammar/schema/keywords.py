@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kdtree_jax.errors import quote
+from kdtree_jax.text.grammar.limits import MAX_KEY_PATTERNS
 from kdtree_jax.text.grammar.schema.formats import FORMATS
 from kdtree_jax.text.grammar.schema.shapes import Text
 from kdtree_jax.text.grammar.schema.strings import is_possible
@@ -152,6 +153,8 @@ def _pattern(value: Any) -> str:
 
 
 def _by_pattern(value: Any) -> Keywords:
+    if len(_by_name(value)) > MAX_KEY_PATTERNS:
+        raise ValueError(f"it has {len(value):,} patterns, and the limit is {MAX_KEY_PATTERNS}")
     return {_pattern(pattern): schema for pattern, schema in _by_name(value).items()}
 
 

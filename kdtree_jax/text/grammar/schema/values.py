@@ -8,17 +8,17 @@ from itertools import combinations
 from typing import Any
 
 from kdtree_jax.errors import UserError
-from kdtree_jax.text.grammar.limits import MAX_PROPERTIES
+from kdtree_jax.text.grammar.limits import MAX_NESTED_PAIRS
 from kdtree_jax.text.grammar.schema.branches import KINDS, Branch, Branches, value_of
 from kdtree_jax.text.grammar.schema.containers import array_shape, object_shape
+from kdtree_jax.text.grammar.schema.crowding import too_tangled, too_wide
 from kdtree_jax.text.grammar.schema.document import Document
 from kdtree_jax.text.grammar.schema.keywords import UNSUPPORTED
 from kdtree_jax.text.grammar.schema.overlap import may_overlap
 from kdtree_jax.text.grammar.schema.scalars import scalar_shape
-from kdtree_jax.text.grammar.schema.shapes import Array, Object, Shape, Text, Value, values_inside
+from kdtree_jax.text.grammar.schema.shapes import Array, Object, Shape, Value, values_inside
 
 ANYTHING: Value = ()
-_ANY_OBJECT = Object({}, frozenset(), ((Text(), ANYTHING),), 0, None)
 
 
 class Values:
@@ -52,8 +52,13 @@ class Values:
         waiting = [self.root]
         for value in waiting:
             if value not in self._shapes:
-                self._shapes[value] = self._narrow_enough(value, self._shapes_of(value, KINDS))
+                self._shapes[value] = self._shapes_of(value, KINDS)
+                if blame := too_wide(self._shapes[value]):
+                    self._keep_only_types(value, *blame)
                 waiting += (x for shape in self._shapes[value] for x in values_inside(shape))
+        for value in too_tangled(self._shapes):
+            reason = f"unions inside unions make more than {MAX_NESTED_PAIRS:,} pairs of options"
+            self._keep_only_types(value, "anyOf", reason)
 
     def _shapes_of(self, value: Value, kinds: tuple[str, ...]) -> list[Shape]:
         branches = self._branches.of_value(value)
@@ -79,14 +84,13 @@ class Values:
             return object_shape(document, nodes, lambda keys: self._shapes_of(keys, ("string",)))
         return scalar_shape(document, nodes, kind)
 
-    def _narrow_enough(self, value: Value, shapes: list[Shape]) -> list[Shape]:
-        """After a `{`, the parser weighs every key of every alternative."""
-        count = sum(len(shape.properties) for shape in shapes if isinstance(shape, Object))
-        if count <= MAX_PROPERTIES:
-            return shapes
-        reason = f"there are {count:,} at one place, and the limit is {MAX_PROPERTIES:,}"
-        self._document.give_up(value[-1].path, "properties", reason)
-        return [*(shape for shape in shapes if not isinstance(shape, Object)), _ANY_OBJECT]
+    def _keep_only_types(self, value: Value, keyword: str, reason: str) -> None:
+        self._document.give_up(value[0].path, keyword, reason)
+        self._shapes[value] = self._anything(tuple({x.kind: None for x in self._shapes[value]}))
+
+    def _anything(self, kinds: tuple[str, ...]) -> list[Shape]:
+        self._shapes.setdefault(ANYTHING, self._shapes_of(ANYTHING, KINDS))
+        return self._shapes_of(ANYTHING, kinds)
 
     def _find_possible(self) -> None:
         """A value is possible if one of its shapes needs only values that are."""
@@ -130,12 +134,8 @@ class Values:
             elif isinstance(shape, Object):
                 required = (x for x in shape.required if shape.properties[x] in self._possible)
                 shapes.append(replace(shape, required=frozenset(required), fewest=0, most=None))
-        if shapes:
-            return shapes
-        self._shapes.setdefault(ANYTHING, self._shapes_of(ANYTHING, KINDS))
-        return self._shapes_of(
-            ANYTHING, (self._kind,) if value == self.root and self._kind else KINDS
-        )
+        kinds = (self._kind,) if value == self.root and self._kind else KINDS
+        return shapes or self._anything(kinds)
 
     def _contradiction(self) -> str:
         """Follows what the root needs, down to the subschema that is to blame."""
