@@ -17,7 +17,7 @@ from kdtree_jax.text.grammar.grammar import Grammar
 from kdtree_jax.text.grammar.limits import MAX_CHARACTERS
 from kdtree_jax.text.grammar.matcher import Matcher, allows
 from kdtree_jax.text.grammar.tool_choice import call_rules
-from kdtree_jax.text.tools.declarations import check_tools
+from kdtree_jax.text.tools.declarations import MAX_TOOLS, check_tools
 from kdtree_jax.text.transcript import Transcript
 from tests.support import families
 
@@ -252,6 +252,17 @@ def test_only_a_strict_tool_is_refused_for_a_spot_that_cannot_be_enforced(family
     assert "uniqueItems" in caplog.text and "hard" not in caplog.text
 
 
+@pytest.mark.parametrize("choice", ["auto", "none", "required"])
+def test_a_call_in_qwens_thought_is_only_reasoning(family, choice):
+    chat = Chat(family("qwen3"), TOOLS, choice)
+    call = written(chat.tokenizer, ("get", "{}"))
+    answer = "Fine." if choice == "none" else call
+    assert chat.accepts(f"<think><tool_call>draft</tool_call>{call}</think>\n\n{answer}")
+    assert not chat.accepts(f"<think>{call}")
+    assert not chat.accepts("<think></think><tool_call>draft</tool_call>")
+    assert not chat.accepts("Late.<think><tool_call>draft</tool_call></think>")
+
+
 def test_a_branch_never_gets_the_mask_of_its_sibling():
     """Both end in the same string, after as many lexemes, which is all that llguidance compares."""
     pieces = [bytes([byte]) for byte in range(256)] + [b'"x', b'"y']
@@ -318,6 +329,17 @@ def test_the_fast_masks_of_limited_strings_equal_llguidances_own(text):
 def test_bad_requests_are_refused(family, options, message):
     with pytest.raises(UserError, match=message):
         Chat(family("llama"), **options)
+
+
+def test_the_most_tools_that_a_request_may_have_are_served(family):
+    schemas = ({"properties": {f"a{index}": {"type": "string"}}} for index in range(MAX_TOOLS))
+    tools = [{"name": f"t{index}", "parameters": each} for index, each in enumerate(schemas)]
+    chat = Chat(family("llama"), TOOLS)
+    rules = call_rules(check_tools(tools), "required", None)
+    chat.grammar = build_grammar(compiler_of(chat.tokenizer), rules=rules)
+    assert chat.accepts(written(chat.tokenizer, ("t1000", '{"a1000": ""}')))
+    with pytest.raises(UserError, match="1,025 tools, and the limit is 1,024"):
+        check_tools([*tools, {"name": "more"}])
 
 
 def test_kimis_own_vocabulary_takes_its_own_spelling_of_a_call(kimi_files):

@@ -125,7 +125,7 @@ def _thought(tokenizer: Tokenizer, chat_ids: Sequence[int] | None) -> _Thought |
 
 
 def _call_ends_thought(tokenizer: Tokenizer, rules: CallRules) -> bool:
-    return rules.has_tools
+    return rules.has_tools and tokenizer.require_call_format().call_ends_thought
 
 
 def _markers(tokenizer: Tokenizer, rules: CallRules) -> list[int]:
