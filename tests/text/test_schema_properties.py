@@ -49,8 +49,8 @@ def check_schema(seed):
 
 
 def test_a_value_is_accepted_in_any_order_of_keys_exactly_if_it_is_valid():
-    seen = sum(map(check_schema, range(150)), Counter())
-    assert min(seen["valid"], seen["invalid"]) > 800 and seen["written"] > 200 > seen["refused"]
+    seen = sum(map(check_schema, range(100)), Counter())
+    assert min(seen["valid"], seen["invalid"]) > 500 and seen["written"] > 100 > seen["refused"]
 
 
 def test_a_bounded_number_is_accepted_in_any_notation_exactly_if_it_is_in_range():

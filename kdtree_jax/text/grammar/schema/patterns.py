@@ -39,6 +39,8 @@ def _to_the_end(lark: Lark, items: Items, *, at_start: bool, may_skip: bool = Fa
             ahead = _to_the_end(lark, (item.group,), at_start=at_start)
             both = lark.terminal(f"{rest} & {'~' if item.negative else ''}{ahead}")
             return lark.terminal(f"{_sequence(lark, items[:index])} {both}")
+    if items[-2:] == (Anchor.END, Anchor.END):
+        return _to_the_end(lark, items[:-1], at_start=False)
     if items[-1:] == (Anchor.END,):
         return lark.terminal(_sequence(lark, items[:-1]))
     return lark.terminal(f"{_sequence(lark, items)} CHAR*")
