@@ -28,7 +28,7 @@ from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError
 from kdtree_jax.loading.fingerprint import Fingerprint
-from kdtree_jax.text.messages import Message
+from kdtree_jax.text.messages import Message, require_unicode
 
 _NEEDS = {"device_memory": "dry_run", "output": "prompts_file", "resume": "output"}
 
@@ -88,8 +88,8 @@ def _chat(args: argparse.Namespace, params: SamplingParams) -> None:
             return
         if not line.strip():
             continue
-        turn = prompts.make_turn(line.rstrip("\r\n"))
         try:
+            turn = prompts.make_turn(require_unicode(line.rstrip("\r\n"), "the message"))
             request = prompts.make_chat_request(args, config, [*history, turn], params)
         except UserError as error:  # one message that is too long should not end the session
             note(f"error: {error}")

@@ -110,6 +110,7 @@ class LLM:
         tool_choice: ToolChoice = None,
         parallel_tool_calls: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         sampling_params: Sampling | None = None,
     ) -> Any:
         """Answers a conversation. Reasoning and tool calls come apart from the answer's text.
@@ -119,10 +120,13 @@ class LLM:
         Args:
             messages: the conversation, as OpenAI's clients write it, or a list of them.
             tools: the functions that the model may call, in OpenAI's form.
-            tool_choice: "auto" (the default), "none", "required", or one function, as in
+            tool_choice: "auto" (the default), "none", "required", OpenAI's `allowed_tools`, or
                 `{"type": "function", "function": {"name": ...}}`. A call always fits its tool.
             parallel_tool_calls: False allows at most one call.
             chat_template_kwargs: variables for the template, such as Kimi's `preserve_thinking`.
+            continue_final_message: the model goes on with the last message, which is the
+                assistant's; `partial` or `prefix` on that message does the same. The result holds
+                only the new text.
         """
         batched = is_list_of_conversations(messages)
         conversations: Any = messages if batched else [messages]
@@ -132,6 +136,7 @@ class LLM:
             "tool_choice": tool_choice,
             "parallel_tool_calls": parallel_tool_calls,
             "chat_template_kwargs": chat_template_kwargs,
+            "continue_final_message": continue_final_message,
         }
         requests = []
         for index, pair in enumerate(zip(conversations, each, strict=True)):
@@ -150,6 +155,7 @@ class LLM:
         tool_choice: ToolChoice = None,
         parallel_tool_calls: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         sampling_params: SamplingParams | None = None,
     ) -> Iterator[Piece]:
         """Yields `chat`'s answer as deltas, each with `text`, `reasoning` and whole `tool_calls`.
@@ -167,6 +173,7 @@ class LLM:
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
             chat_template_kwargs=chat_template_kwargs,
+            continue_final_message=continue_final_message,
         )
         return (event for event in self._client.stream([request]) if isinstance(event, Piece))
 

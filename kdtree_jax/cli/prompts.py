@@ -14,7 +14,7 @@ from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError
 from kdtree_jax.inputs import Prompt
-from kdtree_jax.text.messages import Message, text_messages
+from kdtree_jax.text.messages import Message, require_unicode, text_messages
 
 DEMO_PROMPT = "def read_config(path):\n"
 
@@ -47,7 +47,8 @@ def read_prompt(args: argparse.Namespace) -> Prompt:
     text = decode_text(sys.stdin.buffer.read(), "stdin") if args.prompt == "-" else args.prompt
     if text == "":
         raise UserError("the prompt is empty; give some text")
-    return DEMO_PROMPT if text is None else text
+    # Bytes of another encoding arrive as surrogates, which a message would turn into U+FFFD.
+    return DEMO_PROMPT if text is None else require_unicode(text, "the prompt")
 
 
 def make_request(
@@ -87,7 +88,8 @@ def make_chat_request(
         raise UserError(f"a conversation needs the chat template; drop {flag}")
     messages = text_messages(messages)
     if args.system_prompt is not None and messages[0]["role"] not in ("system", "developer"):
-        messages.insert(0, {"role": "system", "content": args.system_prompt})
+        system = require_unicode(args.system_prompt, "--system-prompt")
+        messages.insert(0, {"role": "system", "content": system})
     return config.inputs.chat_request(messages, params, not args.no_thinking, **chat_options)
 
 

@@ -25,6 +25,12 @@ _INTEGER_COLUMNS = (
 )
 # Not 1.000, which may be a thousand, nor 1.23457E+11, which has lost digits.
 _INTEGER = re.compile(r"-?\d+(\.00?)?")
+_FRACTION_COLUMNS = (
+    *("temperature", "top_p", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+# Not 1,200, which may be over a thousand.
+_DECIMAL_COMMA = re.compile(r"-?(\d+,\d\d?|0,\d+)")
 
 
 class _Row(NamedTuple):
@@ -135,6 +141,8 @@ def _value(name: str, cell: str, where: str) -> Any:
         return None
     if name in _INTEGER_COLUMNS:
         return int(cell.partition(".")[0]) if _INTEGER.fullmatch(cell[:100]) else cell
+    if name in _FRACTION_COLUMNS and _DECIMAL_COMMA.fullmatch(cell):
+        return float(cell.replace(",", "."))
     if cell[0] in "[{":
         return parse_json(cell, f"{where}: {name}")
     with suppress(ValueError):

@@ -95,25 +95,27 @@ class Results:
         self.failed += error is not None
         return error
 
-    def keep_finished(self, path: Path) -> int:
-        """Reads the whole lines, which must answer the first jobs. Returns their size in bytes."""
+    def keep_finished(self, path: Path, file: BinaryIO) -> None:
+        """Reads an earlier run's lines, which must answer the first jobs. Drops a torn last one."""
         size = 0
+        ends_a_line = True
         with path.open("rb") as lines:
             for number, line in enumerate(lines, 1):
-                if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)]):
-                    break  # a kill tore it
+                if _is_torn(line):
+                    break
                 if line.strip():
                     self._keep(line, f"{path}, line {number}")
-                if not line.endswith(b"\n"):  # the next would be joined to it
-                    raise UserError(f"{path} does not end with a line break; add one")
                 size += len(line)
+                ends_a_line = line.endswith(b"\n")
+        file.truncate(size)
+        if not ends_a_line:
+            file.write(b"\n")
         if self.done and self.earlier_model is None:
             warnings.warn(
                 f"{path} is of format version 1, so we cannot check that this is the same model, "
                 "nor that entries with a schema, a regex or tools are unchanged",
                 stacklevel=1,
             )
-        return size
 
     def _keep(self, line: bytes, where: str) -> None:
         record = parse_json(line, where)
@@ -138,6 +140,17 @@ class Results:
             self.earlier_model = self.earlier_model or model
         self.done += 1
         self.failed += "error" in record
+
+
+def _is_torn(line: bytes) -> bool:
+    """Whether it is only the start of one of our lines, as a kill leaves it."""
+    if line.endswith(b"\n") or not _LINE_START.startswith(line[: len(_LINE_START)]):
+        return False
+    try:
+        json.JSONDecoder().raw_decode(line.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return True
+    return False  # an editor took its line break
 
 
 def _answers(record: dict[str, Any], job: Job, index: int) -> bool:
@@ -174,5 +187,5 @@ def open_results(path: Path | None, jobs: Sequence[Job], *, resume: bool) -> Ite
         if path.stat().st_size and not resume:
             raise UserError(f"{path} is not empty; pass --resume to finish it, or name a new file")
         if path.stat().st_size:
-            file.truncate(results.keep_finished(path))
+            results.keep_finished(path, file)
         yield results

@@ -133,7 +133,7 @@ def test_results_come_in_order_and_resume_loses_and_doubles_nothing(batch, tmp_p
         (STORED_RESULT, ["--resume", "--max-tokens", 4], 2, "another prompt or other settings"),
         (STORED_RESULT * 2, ["--resume"], 2, "line 2 answers another prompt"),
         (STORED_RESULT.replace(": 1,", ": 3,"), ["--resume"], 2, "format version 1 or 2"),
-        (STORED_RESULT.replace(": ", ":").strip(), ["--resume"], 2, "not end with a line break"),
+        (STORED_RESULT.replace("\n", "\r") * 2, ["--resume"], 2, "not valid JSON: Extra data"),
         ("my notes", ["--resume"], 2, "not valid JSON"),
     ],
 )
@@ -143,7 +143,13 @@ def test_an_existing_file_is_never_damaged(
     (tmp_path / "out.jsonl").write_text(existing)
     result = batch('{"prompt_ids": [1, 2, 3]}', *flags)
     assert result[0] == status and message in result[2]
-    assert (tmp_path / "out.jsonl").read_text() == existing
+    assert (tmp_path / "out.jsonl").read_bytes() == existing.encode()
+
+
+def test_a_whole_last_line_is_kept_without_its_line_break(batch, tmp_path, no_loading):
+    (tmp_path / "out.jsonl").write_text(STORED_RESULT.strip())
+    assert batch('{"prompt_ids": [1, 2, 3]}', "--resume")[0] == 0
+    assert (tmp_path / "out.jsonl").read_text() == STORED_RESULT
 
 
 @pytest.mark.parametrize(

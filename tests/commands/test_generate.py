@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from kdtree_jax import SamplingParams
+from kdtree_jax import LLM, SamplingParams
 from kdtree_jax.cli.results import print_stream
 from kdtree_jax.cli.show_tree import draw_round
 from kdtree_jax.client.call import Call
@@ -55,6 +55,7 @@ def prompt_of(run, toy_target, monkeypatch):
         (["--process-id", "0"], "go together"),
         (["--resume"], "--resume needs --output"),
         (["--chat"], "no chat template"),
+        (["-p", "caf\udce9"], "the prompt is not valid Unicode at character 3"),
         (["--max-token", "5"], "unrecognized arguments"),
     ],
 )
@@ -84,6 +85,25 @@ def test_the_command_applies_the_chat_template(prompt_of):
         313,
     ]
     assert prompt_of("--prompt-ids", "[1, 2 3]") == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("option", "mark"),
+    [
+        ({"continue_final_message": True, "add_generation_prompt": False}, {}),
+        ({}, {"partial": True}),
+    ],
+)
+def test_a_batch_entry_and_llm_continue_a_turn(option, mark, prompt_of, toy_target, tmp_path):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Go", **mark}]
+    (tmp_path / "in.json").write_text(json.dumps({"messages": messages, **option}))
+    ids = prompt_of("--prompts-file", tmp_path / "in.json")
+    assert ids[-2:] == [*b"Go"]
+    llm = LLM(toy_target, tensor_parallel_size=1, tree_budget=0)
+    for chat in llm.chat, lambda *given, **flag: next(llm.stream_chat(*given, **flag)):
+        with pytest.raises(SystemExit) as submitted:
+            chat(messages, continue_final_message=bool(option))
+        assert submitted.value.code == ids
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -50,6 +50,8 @@ def test_cells_have_their_settings_types(read):
     settings = {"temperature": 0.5, "logprobs": True, "seed": 2**63 + 1}
     assert (first.prompt, first.params) == ("42", SamplingParams(stop=["a", "\n"], **settings))
     assert second.params == SamplingParams(stop="[END]")
+    [european] = read("a.csv", "prompt;top_p;temperature\na;0,955;1,5")
+    assert european.params == SamplingParams(top_p=0.955, temperature=1.5)
     assert len(read("a.csv", f"id,prompt\n1,{'x' * 200_000}")[0].prompt) == 200_000
 
 
@@ -87,7 +89,7 @@ def test_the_prompts_of_other_files(name, text, prompts, read):
         ("a.csv", "Mine\nprompt\na\n", "line 1 is above the header"),
         ("a.csv", "prompt;max_tokens\na;1.000\n", "line 2: max_tokens .* got '1.000'"),
         ("a.csv", "prompt,seed\na,1.23457E+11\n", "line 2: seed must be an integer"),
-        ("a.csv", "prompt;temperature\na;0,7\n", "line 2: temperature .* got '0,7'"),
+        ("a.csv", "prompt;temperature\na;1,200\n", "line 2: temperature .* got '1,200'"),
         ("a.csv", "prompt,stop\na,['x']\n", "line 2: stop is not valid JSON"),
         ("a.txt", "id\tprompt\n1\tHi\n", "name it .csv or .tsv"),
         ("a.json", '{"prompts": ["a"]}', "unknown key 'prompts'; use prompt"),
