@@ -122,14 +122,14 @@ class ChatRenderer:
         """Renders the conversation with a tag for each text and call, and looks for the tags."""
         if "messages" not in self._template.names:
             return  # a fixed prompt
-        tagged: list[tuple[str, str]] = []
+        tagged: list[tuple[str | None, str]] = []  # a turn's role and text, or None and a name
 
-        def tag(kind: str, text: str) -> str:
-            tagged.append((kind, text))
+        def tag(role: str | None, text: str) -> str:
+            tagged.append((role, text))
             return _TAG.format(f"{len(tagged) - 1:06}")
 
         def tag_call(call: Message) -> Message:
-            name = tag("call of", call["function"]["name"])
+            name = tag(None, call["function"]["name"])
             # Kimi's template prints the name only as part of the id.
             call_id = self.call_format and self.call_format.call_id(name, 0)
             function = {**call["function"], "name": name}
@@ -138,13 +138,14 @@ class ChatRenderer:
         outline = [dict(message) for message in messages]
         for message in outline:
             if message["content"]:
-                message["content"] = tag(f"{quote(message['role'])} turn", message["content"])
+                message["content"] = tag(message["role"], message["content"])
             if "tool_calls" in message:
                 message["tool_calls"] = list(map(tag_call, message["tool_calls"]))
         rendered = self._template.render({**variables, "messages": outline})
         shown = set(map(int, _ANY_TAG.findall(rendered)))
-        for index, (kind, text) in enumerate(tagged):
+        for index, (role, text) in enumerate(tagged):
             if index not in shown:
+                kind = "call of" if role is None else f"{quote(role)} turn"
                 problem = f"would leave out the {kind} {quote(text)}"
                 raise UserError(f"this model's chat template {problem}")
 

@@ -9,6 +9,7 @@ from kdtree_jax.text.parts import as_json, read_answer, result_text, user_text
 
 Message = Mapping[str, Any]
 MAX_MESSAGES = 50_000  # more than Kimi's context can hold
+_LONGEST_NAME = 256  # of any tool. Kimi's template repeats a call's name in each of its results
 
 
 def text_messages(messages: Sequence[Message]) -> list[Message]:
@@ -82,7 +83,7 @@ def _text_message(label: str, given: Any) -> Message:
     content = message.get("content", "")
     if message["role"] == "assistant":
         _read_answer(message, content, label)
-    elif is_result(message) and not isinstance(content, _Foreign):
+    elif is_result(message) and _has_an_outcome(given):
         failed = message.pop("is_error", False) is True
         message["content"] = "Error: " * failed + result_text(content)
     elif "content" in given and (type(content) is str or isinstance(content, list)):
@@ -97,6 +98,13 @@ def _text_message(label: str, given: Any) -> Message:
             raise UserError(f"{label} needs a string as its reasoning, got {quote(reasoning)}")
         message["reasoning"] = message["reasoning_content"] = reasoning
     return message
+
+
+def _has_an_outcome(result: Message) -> bool:
+    """JavaScript leaves out an undefined content. With a strange key, it is only misnamed."""
+    if "content" not in result:
+        return result.keys() <= {"role", "tool_call_id", "name", "is_error"}
+    return not isinstance(result["content"], _Foreign)
 
 
 def _read_answer(message: dict[str, Any], content: Any, label: str) -> None:
@@ -132,5 +140,5 @@ def _call(call: Any, label: str) -> dict[str, Any]:
             raise UserError(f"{label} has a tool call without a function's name: {quote(call)}")
     if not isinstance(arguments, str | dict):
         arguments = as_json(arguments)
-    function = {"name": name, "arguments": arguments}
+    function = {"name": name[:_LONGEST_NAME], "arguments": arguments}
     return without_nulls({"id": call.get("id"), "type": "function", "function": function})

@@ -16,13 +16,19 @@ from kdtree_jax.errors import UserError, quote, require_shallow
 
 Unreadable = Callable[[str], str]  # is given what a part is, and returns its text or raises
 
-CALL_TYPES = "tool_use", "server_tool_use", "mcp_tool_use"
+_CALL_TYPES = "tool_use", "server_tool_use", "mcp_tool_use"
 _TEXT_TYPES = "text", "input_text", "output_text", "refusal"
 _THOUGHT_TYPES = (
     *("thinking", "redacted_thinking", "think"),
     *("reasoning", "reasoning_content", "reasoning_text", "summary_text"),
 )
-_MEDIA_TYPE = re.compile(r"(?:input_|output_|computer_)?(image|screenshot|audio|video)(?:_\w+)?")
+# Where clients put a thought's text. A summary stands in for a thought that is not given.
+_THOUGHT_KEYS = "thinking", "think", "reasoning", "reasoning_content", "text", "content", "summary"
+_MEDIA_TYPE = re.compile(
+    r"(?:input_|output_|computer_)?(image|screenshot|audio|video)(?:_url|_reference|_pil)?"
+)
+_BASE64 = re.compile(r"(?:data:[^,]*,)?[A-Za-z0-9+/]{1000,}=*")
+_BINARY_KEYS = "data", "base64", "blob", "url", "image_url", "file_data"
 _TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/json)(?:;charset=utf-8)?;base64,", re.I)
 
 
@@ -65,7 +71,7 @@ def read_answer(parts: list[Any]) -> Answer:
     for part in parts:
         if (kind := type_of(part)) in _THOUGHT_TYPES:
             thoughts.append(thought_text(part))
-        elif kind in CALL_TYPES:
+        elif kind in _CALL_TYPES:
             function = {"name": part.get("name"), "arguments": as_json(part.get("input") or {})}
             calls.append({"id": part.get("id"), "type": "function", "function": function})
         elif (text := _plain_text(part)) is not None:
@@ -76,16 +82,8 @@ def read_answer(parts: list[Any]) -> Answer:
 
 
 def thought_text(thought: dict[str, Any]) -> str:
-    """Empty if it is encrypted. A summary stands in for a thought that is not given."""
-    for key in (
-        "thinking",
-        "think",
-        "reasoning",
-        "reasoning_content",
-        "text",
-        "content",
-        "summary",
-    ):
+    """Empty if it is encrypted."""
+    for key in _THOUGHT_KEYS:
         value = thought.get(key)
         pieces = map(_plain_text, value) if isinstance(value, list) else [value]
         if text := "\n\n".join(piece for piece in pieces if isinstance(piece, str)):
@@ -186,10 +184,15 @@ def _without_media(value: Any) -> Any:
         return list(map(_without_media, value))
     if not isinstance(value, dict):
         return value
-    if type_of(value) == "base64":
-        return note("binary data")
-    kept = (key for key in value if key != "cache_control" and not key.startswith("encrypted_"))
-    return {key: _without_media(value[key]) for key in kept}
+    return {
+        key: note("binary data") if _is_binary(key, item) else _without_media(item)
+        for key, item in value.items()
+        if key != "encrypted_content"
+    }
+
+
+def _is_binary(key: str, value: Any) -> bool:
+    return key in _BINARY_KEYS and isinstance(value, str) and bool(_BASE64.fullmatch(value))
 
 
 def _paragraphs(texts: Iterable[str]) -> str:

@@ -54,9 +54,17 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.filters["replace"] = self._replace
         self.filters["real_text"] = self._real_text
 
+    # Kimi's template reads each message with `get` several times. That is always safe, and the
+    # sandbox's checks of it would take a third of the time of rendering many short turns.
+    def is_safe_attribute(self, owner: Any, name: str, value: Any) -> bool:
+        return _is_dict_get(owner, name) or super().is_safe_attribute(owner, name, value)
+
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(text := getattr(function, "__self__", None), str):
-            args = text, function.__name__, *args
+        owner = getattr(function, "__self__", None)
+        if _is_dict_get(owner, getattr(function, "__name__", "")):
+            return function(*args)
+        if isinstance(owner, str):
+            args = owner, function.__name__, *args
             function = self._disguise.call_method
         return super().call(context, function, *args, **kwargs)
 
@@ -65,6 +73,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def _real_text(self, value: Any) -> Any:
         return self._disguise.reveal(value)
+
+
+def _is_dict_get(owner: Any, name: str) -> bool:
+    return type(owner) is dict and name == "get"
 
 
 def _compare_real_text(tree: nodes.Template, environment: jinja2.Environment) -> nodes.Template:

@@ -34,7 +34,6 @@ CHAT = {
     "web_search_options": "web_search_options",
     "functions": "functions|function_call",
     "custom": r"(tools|tool_choice)\[custom\]",
-    "json_schema": r"response_format\[json_schema\]",
 }
 COMPLETIONS = {"suffix": "suffix", "best_of": "best_of"}
 RESPONSES = {

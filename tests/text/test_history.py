@@ -164,17 +164,28 @@ FOUND = {
         ([{"type": "tool_reference", "tool_name": "moor"}], "The tool moor can now be called."),
         ([{"type": "hit", "url": "u", "encrypted_content": "x"}], '{"type": "hit", "url": "u"}'),
         ([{"id": 1, "text": "é"}], '[{"id": 1, "text": "é"}]'),
+        (
+            [{"type": "media", "data": "AAAA" * 999}],
+            json.dumps({"type": "media", "data": IMAGE_NOTE.replace("An image", "Binary data")}),
+        ),
+        ({"type": "video_game", "encrypted_at": 1}, '{"type": "video_game", "encrypted_at": 1}'),
         ({"depth": 4}, '{"depth": 4}'),
         (0, "0"),
         (None, ""),
         ("Fair \ud83d winds \ud83d\ude00", "Fair \ufffd winds 😀"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_whatever_a_tool_returns_is_shown(content, shown):
     checked = text_messages([result("a", content), result("a", content, is_error=True)])
     assert [message["content"] for message in checked] == [shown, f"Error: {shown}"]
     assert text_messages(checked) == checked
+
+
+def test_a_result_may_lack_its_content_but_not_misname_it():
+    assert text_messages([{"role": "tool", "tool_call_id": "a"}]) == [result("a", "")]
+    with pytest.raises(UserError, match="message 0 needs a string"):
+        text_messages([{"role": "tool", "output": "9"}])
 
 
 def test_a_users_text_documents_are_shown_and_other_attachments_are_refused():
@@ -207,3 +218,5 @@ def test_a_thought_or_a_call_among_an_answers_parts_is_no_part_of_its_text(thoug
 def test_past_calls_are_limited():
     with pytest.raises(UserError, match="50,001 past calls"):
         text_messages([calls(*[{"name": "f"}] * (MAX_MESSAGES + 1))])
+    [message] = text_messages([calls({"name": "f" * 10**6})])
+    assert message["tool_calls"][0]["function"]["name"] == "f" * 256

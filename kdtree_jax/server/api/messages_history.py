@@ -13,11 +13,13 @@ from kdtree_jax.text.parts import read_answer, result_text, type_of, user_text
 
 # Claude Code puts this line first. It changes with each request, so no page would ever be shared.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*\n?")
-_TOOL_CHANGES = "tool_addition", "tool_removal"
-_BOOKKEEPING = "fallback", "mcp_tool_listing", *_TOOL_CHANGES  # blocks with nothing to show
+# Blocks with nothing to show.
+_BOOKKEEPING = "fallback", "mcp_tool_listing", "tool_addition", "tool_removal"
 
 
 class History:
+    """`turns` is the conversation. It also decides which of the tools are declared."""
+
     def __init__(self, system: Any, messages: list[Any], tools: list[Any]) -> None:
         self.turns: list[Json] = []
         self._tools = list(each_object("tools", tools))
