@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from dataclasses import replace
 
 import pytest
@@ -252,6 +253,20 @@ def test_a_stream_has_reasoning_under_one_name(field, model):
     assert chunk["choices"][0]["delta"] == {field: "Hm"}
 
 
+def test_a_number_beyond_floats_leaves_a_reply_valid_json(model):
+    def whole(body_type, **body):
+        reply = reply_to(model, body_type, **body)
+        piece = Piece(tool_calls=(ToolCall("a", "f", '{"n": [-1e999, 0.5]}'),))
+        update = Update(reply.choices[0], piece, slice(0), True, "tool_calls")
+        return json.loads(json.dumps(reply.whole([update]), allow_nan=False))
+
+    [block] = whole(MessagesBody, messages=[HI])["content"]
+    assert block["input"] == {"n": [-sys.float_info.max, 0.5]}
+    function = {"type": "function", "name": "f", "output_schema": {"maximum": float("inf")}}
+    [repeated] = whole(ResponsesBody, input="Hi", tools=[function])["tools"]
+    assert repeated["output_schema"] == {"maximum": None}
+
+
 def test_what_would_cost_out_of_proportion_is_refused_early(model, monkeypatch):
     with pytest.raises(UserError, match="would repeat 2,667,000 ids and scores"):
         request(model, CompletionBody, prompt="a" * 1000, n=128, echo=True, logprobs=20)
@@ -268,9 +283,8 @@ def test_what_would_cost_out_of_proportion_is_refused_early(model, monkeypatch):
         "encode",
         lambda t, **k: encoded.append(len(t)) or encode(t, **k),
     )
-    for turns in (
-        [{"role": "assistant", "content": "a" * size}] * (10**6 // size) for size in (1000, 10**6)
-    ):
+    for count in (1, 200):
+        turns = [{"role": "assistant", "content": "a" * (200_000 // count)}] * count
         with pytest.raises(PromptTooLongError):
             request(model, ChatBody, messages=turns)
     assert sum(encoded) < 100_000

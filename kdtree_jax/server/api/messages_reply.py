@@ -1,10 +1,9 @@
 """An output as Anthropic's message, or as its events."""
 
-import json
 from collections.abc import Iterator
 from functools import cached_property
 
-from kdtree_jax.server.api.reply import Json, Reply, new_id
+from kdtree_jax.server.api.reply import Json, Reply, arguments_of, new_id
 from kdtree_jax.server.choice import Update, Usage
 from kdtree_jax.server.errors import HttpError
 from kdtree_jax.text.tools.calls import ToolCall
@@ -24,7 +23,7 @@ class MessagesReply(Reply):
         content = [
             *([thought] if reasoning else []),
             *([{"type": "text", "text": text}] if text else []),
-            *(_tool_use(call, json.loads(call.arguments)) for call in calls),
+            *(_tool_use(call, arguments_of(call)) for call in calls),
         ]
         return self._message | {"content": content, "usage": self._usage(), **self._stop(update)}
 

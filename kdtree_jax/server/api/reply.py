@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from kdtree_jax.engine.request import Request
 from kdtree_jax.server.choice import Update, make_choices
 from kdtree_jax.server.errors import HttpError
 from kdtree_jax.server.model import ServedModel
+from kdtree_jax.text.tools.calls import ToolCall
 
 Json = dict[str, Any]
 # All ASCII, so no client can take a character of the text for the end of a line.
@@ -29,6 +31,12 @@ def to_json_in_pieces(value: Any) -> str:
     if len(value) <= _ITEMS_AT_ONCE:  # such as the choices, which may each be huge
         return "[" + ",".join(map(to_json_in_pieces, value)) + "]"
     return "[" + ",".join(to_json(items)[1:-1] for items in batched(value, _ITEMS_AT_ONCE)) + "]"
+
+
+def arguments_of(call: ToolCall) -> Json:
+    """A number such as 1e999 becomes the largest float, since JSON has no infinity."""
+    largest = sys.float_info.max
+    return json.loads(call.arguments, parse_float=lambda n: max(-largest, min(float(n), largest)))
 
 
 def new_id(prefix: str) -> str:

@@ -1,10 +1,11 @@
 """OpenAI's /v1/responses, as a conversation. Nothing is stored, so the input is all of it."""
 
+import json
 from typing import Any, Literal
 
 from pydantic import Field
 
-from kdtree_jax.errors import UserError
+from kdtree_jax.errors import MAX_NESTING, UserError, require_shallow
 from kdtree_jax.server.api.body import Body, Section
 from kdtree_jax.server.api.chat import Effort
 from kdtree_jax.server.api.conversation import Conversation
@@ -124,4 +125,7 @@ class ResponsesBody(Body):
             "temperature": request.params.temperature,
             "top_p": request.params.top_p,
         }
+        require_shallow("tools or tool_choice", repeated, MAX_NESTING + 10)
+        # Python reads NaN and 1e999 in a tool, and would write them back as no client can read.
+        repeated = json.loads(to_json(repeated), parse_constant=lambda _: None)
         return ResponsesReply(model, request, toolbox, repeated, streams=self.stream)

@@ -1,13 +1,12 @@
 """The tools of /v1/responses. The model knows only functions, so the other kinds become those."""
 
-import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from kdtree_jax.errors import quote
 from kdtree_jax.fields import Fields
 from kdtree_jax.server.api.conversation import each_object, function_tool, named_choice, past_call
-from kdtree_jax.server.api.reply import Json
+from kdtree_jax.server.api.reply import Json, arguments_of
 from kdtree_jax.text.parts import as_json
 from kdtree_jax.text.tools.calls import TOOL_NAME, ToolCall
 
@@ -73,12 +72,10 @@ class Toolbox:
         tool = self._by_name.get(call.name) or _Tool("function", call.name, None, {}, False)
         if tool.kind == _SEARCH:
             item = {"call_id": call.id, "execution": "client"}
-            return {"type": "tool_search_call", **item, "arguments": json.loads(call.arguments)}
+            return {"type": "tool_search_call", **item, "arguments": arguments_of(call)}
         item = {"call_id": call.id, "name": tool.name}
         item |= {"namespace": tool.namespace} if tool.namespace else {}
-        if tool.kind == "custom" and isinstance(
-            text := json.loads(call.arguments).get("input"), str
-        ):
+        if tool.kind == "custom" and isinstance(text := arguments_of(call).get("input"), str):
             return {"type": "custom_tool_call", **item, "input": text}
         return {"type": "function_call", **item, "arguments": call.arguments}
 

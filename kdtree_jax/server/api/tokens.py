@@ -1,5 +1,6 @@
 """vLLM's /tokenize, /detokenize and /tokenizer_info."""
 
+from functools import cache
 from typing import Any
 
 from kdtree_jax.errors import UserError, require_int
@@ -29,7 +30,7 @@ class TokenizeBody(Body):
             "count": len(ids),
             "max_model_len": model.inputs.max_model_len,
             "tokens": ids,
-            "token_strs": list(map(speller.name, ids)) if self.return_token_strs else None,
+            "token_strs": list(map(cache(speller.name), ids)) if self.return_token_strs else None,
         }
 
     def _token_ids(self, model: ServedModel) -> list[int]:
