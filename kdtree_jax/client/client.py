@@ -16,7 +16,7 @@ from tqdm import tqdm
 from kdtree_jax.client.async_submission import AsyncSubmission
 from kdtree_jax.client.call import Call
 from kdtree_jax.client.completion import Completion, Result
-from kdtree_jax.client.output import OutputProcessor, outputs_of, rounds_of
+from kdtree_jax.client.output import OutputProcessor, outputs_of
 from kdtree_jax.client.status import EngineStatus
 from kdtree_jax.client.submission import Delivery, Observer, Submission
 from kdtree_jax.client.weight_updates import WeightUpdates
@@ -77,7 +77,7 @@ class EngineClient:
         return self.engine.loop.runner.compile_seconds
 
     def status(self) -> EngineStatus:
-        return EngineStatus.of(self.engine)
+        return EngineStatus.of(self._engine)
 
     def close(self) -> None:
         self._engine.close()
@@ -99,7 +99,7 @@ class EngineClient:
         call = Call(self.engine, deliveries.put)
         try:
             outputs = outputs_of(requests, self.config.blueprint.tokenizer)
-            yield from self._run(Submission(call, self._observe_rounds), outputs, deliveries)
+            yield from self._run(Submission(call, self._observe_round), outputs, deliveries)
         except BaseException as error:
             call.close(settle=isinstance(error, GeneratorExit))
             raise
@@ -165,11 +165,9 @@ class EngineClient:
                 submission.receive(deliveries.get())
             yield output.result(self.compile_seconds - compiled_before, self.backends)
 
-    def _observe_rounds(self, output: OutputProcessor, delta: Delta, kept_tokens: int) -> None:
-        if self._observer is not None:
-            trees = delta.trees[: rounds_of(delta, kept_tokens)]
-            for number, tree in enumerate(trees, output.rounds - len(trees) + 1):
-                self._observer(number, tree)
+    def _observe_round(self, output: OutputProcessor, delta: Delta, _: int) -> None:
+        if self._observer is not None and delta.from_round and delta.tree is not None:
+            self._observer(output.rounds, delta.tree)
 
     def _warn_of_a_useless_drafter(self) -> None:
         counters = self.engine.loop.counters

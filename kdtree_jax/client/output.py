@@ -1,8 +1,6 @@
 """One request's result, put together from the engine's deltas in the caller's own thread."""
 
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -77,7 +75,7 @@ class OutputProcessor:
         return self.transcript.finish_reason(self.finish_reason)
 
     def add(self, delta: Delta) -> int:
-        """Returns how many of its tokens count. Tokens and rounds after a stop string do not."""
+        """Returns how many of its tokens count. Those after a stop string do not."""
         if delta.prompt_scores is not None:
             self.prompt_scores.extend(delta.prompt_scores)
             return 0
@@ -89,10 +87,9 @@ class OutputProcessor:
         self.token_ids += delta.token_ids[:kept]
         if delta.scores is not None:
             self.scores.extend(delta.scores, kept)
-        if delta.round_counts:
-            rounds = rounds_of(delta, kept)
-            self.rounds += rounds
-            self._plain_rounds += 0 if delta.budget else rounds
+        if delta.from_round:
+            self.rounds += 1
+            self._plain_rounds += not delta.budget
             self._tokens_from_rounds += kept
             self._round_seconds += delta.round_seconds
         return kept
@@ -154,11 +151,6 @@ class OutputProcessor:
             preemptions=self.latest.preemptions,
             plain_rounds=self._plain_rounds,
         )
-
-
-def rounds_of(delta: Delta, tokens: int) -> int:
-    """How many of the delta's rounds made its first `tokens`."""
-    return bisect_left(list(accumulate(delta.round_counts)), tokens) + bool(delta.round_counts)
 
 
 def outputs_of(

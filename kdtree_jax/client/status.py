@@ -7,7 +7,7 @@ from kdtree_jax.engine.engine import Engine
 
 class EngineStatus(NamedTuple):
     running: int
-    waiting: int
+    waiting: int  # for a slot, or for a grammar
     cache_usage: float  # the share of pages in use
     prefill_tokens: int  # computed since the start
     is_stepping: bool  # it has work, and is not compiling
@@ -18,10 +18,11 @@ class EngineStatus(NamedTuple):
         """It takes no lock, so the fields may be a step apart."""
         loop = engine.loop
         scheduler = loop.scheduler
-        queues = list(scheduler.waiting.values())  # a copy, since the engine thread changes it
+        running = len(scheduler.running)
+        calls = list(loop.ledger.unfinished.values())  # a copy, since the engine thread changes it
         return cls(
-            running=len(scheduler.running),
-            waiting=sum(map(len, queues)),
+            running=running,
+            waiting=max(sum(map(len, calls)) - running, 0),
             cache_usage=1 - scheduler.pool.free / scheduler.pool.size,
             prefill_tokens=loop.counters.prefill_tokens,
             is_stepping=not (loop.idle or loop.runner.compiling),

@@ -1,6 +1,7 @@
 """Checks one setting of a request, and gives it in its one form. Every error names it."""
 
 import json
+import re
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -82,6 +83,8 @@ def require_logit_bias(value: Any) -> dict[int, float] | None:
 def require_regex(value: Any) -> str | None:
     if value is not None and not (isinstance(value, str) and value):
         raise UserError(f"regex must be a non-empty string, got {quote(value)}")
+    if value and re.search("[\ud800-\udfff]", value):
+        raise UserError(f"regex holds half of a character (a lone surrogate): {quote(value)}")
     return value
 
 

@@ -21,11 +21,10 @@ class Delta(NamedTuple):
     finish_reason: str | None = None  # "stop", "length" or "error"
     error: BaseException | None = None
 
-    # Of this step's rounds. A token that comes from prefill has none.
-    round_counts: Sequence[int] = ()  # the tokens that each emitted
+    from_round: bool = False  # a request's first token comes from prefill
     budget: int = 0
     round_seconds: float = 0.0
-    trees: Sequence[RoundResult] = ()  # if the engine was made to keep them
+    tree: RoundResult | None = None  # if the engine was made to keep it
 
     # Of the request so far:
     prefill_seconds: float = 0.0

@@ -232,10 +232,10 @@ class EngineLoop:
                 self._count_drafts(sent.choice, len(row.tokens))
             delta = Delta(
                 sequence.index,
-                round_counts=[len(row.tokens)] if row.tokens else (),
+                from_round=bool(row.tokens),
                 budget=sent.choice.budget,
                 round_seconds=seconds,
-                trees=() if result is None else [jax.tree.map(itemgetter(index), result)],
+                tree=None if result is None else jax.tree.map(itemgetter(index), result),
             )
             self.scheduler.extend(sequence, row.tokens)
             self.ledger.record(sequence, row, delta)

@@ -106,13 +106,11 @@ class Metrics:
     def _count_delta(self, delta: Delta, kept_tokens: int) -> None:
         self.deltas += 1
         self.totals["generation_tokens"] += kept_tokens
-        if delta.budget:
-            rounds = len(delta.round_counts)
-            self.totals["spec_decode_num_drafts"] += rounds
-            self.totals["spec_decode_num_draft_tokens"] += rounds * delta.budget
-            self.totals["spec_decode_num_accepted_tokens"] += sum(delta.round_counts) - rounds
-            for length in delta.round_counts:
-                self._rounds_by_length[length] += 1
+        if delta.from_round and delta.budget:
+            self.totals["spec_decode_num_drafts"] += 1
+            self.totals["spec_decode_num_draft_tokens"] += delta.budget
+            self.totals["spec_decode_num_accepted_tokens"] += len(delta.token_ids) - 1
+            self._rounds_by_length[len(delta.token_ids)] += 1
 
     def _count_finish(self, output: OutputProcessor, seconds: float) -> None:
         self._finishes[str(output.finish_reason)] += 1

@@ -1,7 +1,5 @@
 """What `LLM` and the server share: the client, and the checks of a request's settings."""
 
-import os
-
 import pytest
 
 from kdtree_jax import LLM, SamplingParams
@@ -18,7 +16,7 @@ def test_a_forked_child_gets_an_error_and_the_parent_goes_on(llm, scripted_folde
         stream = llm.stream_generate("la-", SamplingParams(max_tokens=2000))
         next(stream)
         with monkeypatch.context() as child:
-            child.setattr(os, "getpid", lambda: -1)
+            child.setattr("kdtree_jax.client.client._engines_process", -1)
             for use in (
                 lambda: list(stream),
                 lambda: llm.generate("a"),
@@ -45,6 +43,7 @@ def test_settings_are_checked_once_however_many_samples_there_are(remote, monkey
         ({"repetition_penalty": 1e-38}, "from 0.000001 to 1,000,000, got 1e-38"),
         ({"temperature": 1e39}, "from 0 to 1,000,000"),
         ({"stop_token_ids": [7] * 1025}, "1,025 ids, and the limit is 1,024"),
+        ({"regex": "a\ud83d"}, "regex holds half of a character"),
         ({"cache_salt": "x" * 1025}, "1,025 characters, and the limit is 1,024"),
     ],
 )

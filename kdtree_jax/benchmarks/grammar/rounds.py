@@ -90,7 +90,7 @@ def _ms_a_round(client: EngineClient, requests: list[Request]) -> float:
             raise deltas
         if ended := [delta for delta in deltas if delta.finish_reason]:
             break
-        rounds = sum(len(d.round_counts) for d in deltas if d.request == len(requests) - 1)
+        rounds = sum(d.from_round for d in deltas if d.request == len(requests) - 1)
         if rounds:
             steps.append((now, rounds))
     call.close()
