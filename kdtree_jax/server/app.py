@@ -17,7 +17,7 @@ from kdtree_jax.server.errors import HttpError, as_http_error
 from kdtree_jax.server.json_responses import ANTHROPIC_PATH, error_response, json_response
 from kdtree_jax.server.service import Service
 
-_POSTS: dict[str, type[Body]] = {
+POSTS: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
@@ -38,7 +38,7 @@ def make_app(service: Service) -> FastAPI:
     )
     if service.options.api_keys:
         app.add_middleware(RequireKey, keys=service.options.api_keys)
-    for path, body_type in _POSTS.items():
+    for path, body_type in POSTS.items():
         app.add_route(path, Endpoint(service, body_type), ["POST"])  # type: ignore[arg-type]
 
     @app.api_route(OPEN_PATH, methods=["GET", "HEAD"])

@@ -19,7 +19,7 @@ from kdtree_jax.server.service import Service
 
 
 class Endpoint:
-    """An ASGI application. Nothing that grows with a prompt runs in the event loop."""
+    """An ASGI application. It parses, renders and tokenizes nothing in the event loop."""
 
     def __init__(self, service: Service, body_type: type[Body]) -> None:
         self._service = service

@@ -6,23 +6,26 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+from kdtree_jax.server.api.json_size import count_values
 from kdtree_jax.server.errors import HttpError
 
 
 class _Lane(NamedTuple):
-    max_bytes: float  # of a body
+    max_weight: float
     threads: int
     patience: float | None  # the seconds that a body may wait for a thread
 
 
-# Time and memory grow with a body's size, so each size has threads of its own, and large bodies
-# never hold up small ones. Each busy thread slows the engine's, since they share an interpreter.
-# Small bodies can have many: those that take long are waiting for a grammar's process.
-_LANES = (
-    _Lane(max_bytes=64 * 2**10, threads=32, patience=None),
-    _Lane(max_bytes=2 * 2**20, threads=4, patience=None),  # about a context of 256k tokens
-    _Lane(max_bytes=math.inf, threads=1, patience=3),
-)
+# Each weight of body has threads of its own, so heavy ones never hold up light ones. Every busy
+# thread slows the engine's, since they share an interpreter. But a thread may also wait seconds
+# for a grammar's process, and a few of those must not fill a lane.
+_LIGHT = _Lane(max_weight=64 * 2**10, threads=32, patience=None)
+_USUAL = _Lane(max_weight=2 * 2**20, threads=16, patience=None)  # a history of 256k tokens fits
+_HEAVY = _Lane(max_weight=math.inf, threads=1, patience=3)
+_LANES = _LIGHT, _USUAL, _HEAVY
+# The bytes of plain text that take as long to prepare:
+_VALUE_WEIGHT = 2
+_CONTAINER_WEIGHT = 100  # which may be a message, for the template to render
 
 
 class Preparers:
@@ -36,7 +39,8 @@ class Preparers:
         return bool(self._unfinished)
 
     async def run[T](self, prepare: Callable[[bytearray], T], data: bytearray) -> T:
-        lane = next(lane for lane in _LANES if len(data) <= lane.max_bytes)
+        weight = _weight_of(data)
+        lane = next(lane for lane in _LANES if weight <= lane.max_weight)
         work = self._pools[lane].submit(prepare, data)
         self._unfinished.add(work)
         work.add_done_callback(self._unfinished.discard)
@@ -55,3 +59,10 @@ class Preparers:
     def close(self) -> None:
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _weight_of(data: bytearray) -> int:
+    if len(data) > _USUAL.max_weight:  # it is heavy anyway, and counting would hold up the loop
+        return len(data)
+    values, containers = count_values(data)
+    return len(data) + _VALUE_WEIGHT * values + _CONTAINER_WEIGHT * containers

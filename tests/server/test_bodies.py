@@ -5,9 +5,9 @@ import json
 import pytest
 from pydantic import ValidationError
 
+from kdtree_jax.errors import UserError
 from kdtree_jax.server.api.body import Section
 from kdtree_jax.server.api.json_size import MAX_CONTAINERS, MAX_VALUES, require_few_values
-from kdtree_jax.server.errors import HttpError
 
 
 class Inner(Section):
@@ -41,7 +41,7 @@ def test_values_are_counted_outside_strings_alone(encoding):
         require_few_values(text.encode(encoding))
 
     check('{"a": [1, 2]},' * MAX_VALUES, [0] * (MAX_VALUES - 9), [{}] * 2)
-    with pytest.raises(HttpError, match="1,000,000 JSON values"):
+    with pytest.raises(UserError, match="1,000,000 JSON values"):
         check([0] * MAX_VALUES)
-    with pytest.raises(HttpError, match="200,000 lists and objects"):
+    with pytest.raises(UserError, match="200,000 lists and objects"):
         check([[], {}] * (MAX_CONTAINERS // 2))

@@ -117,9 +117,10 @@ def test_two_hosts_serve_and_drain_together_on_sigterm(scripted_folder):
             assert "sesame" not in result.stderr and "Traceback" not in result.stderr
 
 
-def test_the_benchmark_runs_both_cases(scripted_folder, llm, monkeypatch, capsys):
+def test_the_benchmark_runs_streams_and_mixed_traffic(scripted_folder, llm, monkeypatch, capsys):
     """Its engines are the shared one, so nothing compiles."""
     monkeypatch.setattr(llm._client, "close", lambda: None)
+    monkeypatch.setattr(llm._client.engine, "warm_up", lambda: None)
     for case in "streams", "mixed":
         monkeypatch.setattr(
             f"kdtree_jax.benchmarks.server.{case}.EngineClient", lambda _: llm._client
@@ -133,3 +134,15 @@ def test_the_benchmark_runs_both_cases(scripted_folder, llm, monkeypatch, capsys
     assert sum(part[key] for part in parts for key in ("answered", "refused", "dropped")) == 50
     faults = "unexpected", "places held", "slots lost", "pages lost"
     assert [part[key] for part in parts for key in faults] == [0] * 20
+
+
+def test_the_benchmark_measures_what_requests_cost(scripted_folder, llm, monkeypatch, capsys):
+    monkeypatch.setattr(llm._client, "close", lambda: None)
+    monkeypatch.setattr(llm._client.engine, "warm_up", lambda: None)
+    monkeypatch.setattr("kdtree_jax.benchmarks.server.worst.EngineClient", lambda _: llm._client)
+    model = "--model", scripted_folder, "--tensor-parallel-size", 1, "--max-model-len", 100_000
+    flags = *model, "--repeats", 1, "--cases", "turn", "worst", "--kinds", "echoes"
+    bench.main(["server", "--json", *map(str, flags)])
+    short, long, worst = json.loads(capsys.readouterr().out)["rows"]
+    assert 20_000 < short["tokens"] <= 26_000 and 93_000 < long["tokens"] <= 99_000
+    assert worst["count x status"] == "8x400"

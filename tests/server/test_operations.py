@@ -31,7 +31,7 @@ def test_a_dropped_connection_frees_its_slot_or_its_place(remote, slow_steps, st
     aborted, finished = endings()
     running = [remote.start(PATH, ENDLESS | {"stream": stream}) for _ in range(2)]
     wait_until(lambda: remote.load() == (2, 0))
-    queued = remote.start(PATH, ENDLESS | {"stream": stream})
+    queued = remote.start(PATH, ENDLESS | {"stream": stream, "regex": "(la-){999}"})
     wait_until(lambda: remote.load() == (2, 1))
     assert remote.metric("kv_cache_usage_perc") > 0
     for connection, load in zip([queued, *running], [(2, 0), (1, 0), (0, 0)], strict=True):
@@ -75,11 +75,11 @@ def slow_chats(monkeypatch):
 
 
 def test_slow_preparations_hold_up_no_other_request_and_end_with_their_clients(remote, slow_chats):
-    """Of the six large ones, two never get a thread."""
+    """Of the 18 large ones, two never get a thread."""
     service = remote.server.service
-    bodies = [SONG] * 9 + [SONG | {"user": "." * 2**17}] * 6
+    bodies = [SONG] * 9 + [SONG | {"user": "." * 2**17}] * 18
     links = [remote.start("/v1/chat/completions", body) for body in bodies]
-    wait_until(lambda: (service.places_taken, len(slow_chats.started)) == (15, 13))
+    wait_until(lambda: (service.places_taken, len(slow_chats.started)) == (27, 25))
     assert remote.ok(PATH, SHORT)["choices"][0]["text"] == "fine in Oslo today."
     prompt_tokens = remote.metric("prompt_tokens_total")
     for link in links:
@@ -87,19 +87,21 @@ def test_slow_preparations_hold_up_no_other_request_and_end_with_their_clients(r
     wait_until(lambda: not service.open)
     slow_chats.go.set()
     wait_until(lambda: not service.preparers.is_busy)
-    assert len(slow_chats.started) == 13
+    assert len(slow_chats.started) == 25
     assert (remote.load(), remote.metric("prompt_tokens_total")) == ((0, 0), prompt_tokens)
 
 
-def test_a_huge_body_waits_only_briefly_and_a_drain_waits_for_no_thread(
+def test_a_heavy_body_waits_only_briefly_and_a_drain_waits_for_no_thread(
     llm, slow_chats, monkeypatch
 ):
-    lanes = [preparers._LANES[-1]._replace(patience=0.05)]
+    lanes = preparers._USUAL, preparers._HEAVY._replace(patience=0.05)
     monkeypatch.setattr(preparers, "_LANES", lanes)
     with serving(llm._client, drain_seconds=0) as remote:
-        stuck = remote.start("/v1/chat/completions", SONG)
+        stuck = remote.start("/v1/chat/completions", SONG | {"user": "." * 2**21})
         wait_until(lambda: slow_chats.started)
-        assert remote.ask(PATH, SHORT)[1]["error"]["code"] == "queue_full"
+        short_but_heavy = SONG | {"messages": [{}] * 30_000}
+        assert remote.ask("/v1/messages", short_but_heavy)[0] == 503
+        assert remote.ask(PATH, SHORT)[0] == 200
         remote.server.stop()
         assert read(stuck.getresponse())[1]["error"]["code"] == "shutting_down"
     assert remote.server.service.preparers.is_busy

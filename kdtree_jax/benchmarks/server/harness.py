@@ -1,5 +1,6 @@
 """A server in a thread of this process, and a load generator in another process."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -20,38 +21,52 @@ Send = Callable[[list[dict[str, Any]], int], tuple[float, list[dict[str, Any]]]]
 
 
 @contextmanager
-def serving(client: EngineClient) -> Iterator[tuple[Server, Send]]:
+def running(client: EngineClient) -> Iterator[tuple[Server, int]]:
+    """Yields the server and its port."""
     server = Server(client, ServedModel.read(client.config, ["bench"]), ServerOptions())
+    with listen("127.0.0.1", 0) as listener:
+        thread = threading.Thread(target=server.serve_on, args=(listener,), daemon=True)
+        thread.start()
+        try:
+            yield server, listener.getsockname()[1]
+        finally:
+            server.stop(now=True)
+            thread.join()
+
+
+@contextmanager
+def as_the_command_does() -> Iterator[None]:
+    """The interpreter's settings under `serve`, which a user of `LLM` would not have."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        sys.setswitchinterval(usual)
+
+
+@contextmanager
+def serving(client: EngineClient) -> Iterator[tuple[Server, Send]]:
     script = sys.executable, "-I", str(Path(__file__).with_name("load.py"))
     with (
-        listen("127.0.0.1", 0) as listener,
+        running(client) as (server, port),
         subprocess.Popen(script, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as load,
     ):
-        port = listener.getsockname()[1]
 
         def send(requests: list[dict[str, Any]], connections: int) -> tuple[float, list[Any]]:
             assert load.stdin is not None and load.stdout is not None
             job = {"port": port, "connections": connections, "requests": requests}
-            print(json.dumps(job), file=load.stdin, flush=True)
-            if not (line := load.stdout.readline()):
+            with as_the_command_does():
+                print(json.dumps(job), file=load.stdin, flush=True)
+                line = load.stdout.readline()
+            if not line:
                 raise ChildProcessError("the load generator failed; its error is above")
             report = json.loads(line)
             return report["seconds"], report["results"]
 
-        def send_as_served(*job: Any) -> tuple[float, list[Any]]:
-            """With the command's switch interval, which a user of `LLM` would not have."""
-            usual = sys.getswitchinterval()
-            sys.setswitchinterval(SWITCH_SECONDS)
-            try:
-                return send(*job)
-            finally:
-                sys.setswitchinterval(usual)
-
-        thread = threading.Thread(target=server.serve_on, args=(listener,), daemon=True)
-        thread.start()
         try:
-            yield server, send_as_served
+            yield server, send
         finally:
             load.kill()
-            server.stop()
-            thread.join()

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 
 from kdtree_jax.errors import UserError, quote, require_shallow
-from kdtree_jax.fields import Fields, parse_json
+from kdtree_jax.fields import parse_json
 from kdtree_jax.server.api.json_size import require_few_values
 from kdtree_jax.server.api.reply import Reply, to_json
 from kdtree_jax.server.model import ServedModel
@@ -86,24 +86,6 @@ class Body(Section):
     @abstractmethod
     def prepare(self, model: ServedModel) -> Reply | dict[str, Any]:
         """The reply to fill from the engine, or the whole answer. It runs in a worker thread."""
-
-
-def objects(name: str, items: list[Any]) -> list[Fields]:
-    """For lists whose items come in many types, with fields that clients keep adding to."""
-    return Fields({name: items}, "the body").sections(name)
-
-
-def text_of(owner: Fields, key: str, text_types: tuple[str, ...]) -> str:
-    """A content that is a string, or a list of parts."""
-    if isinstance(content := owner.values.get(key), str):
-        return content
-    return "".join(text_part(part, text_types) for part in owner.sections(key, []))
-
-
-def text_part(part: Fields, text_types: tuple[str, ...]) -> str:
-    if (kind := part.string("type")) not in text_types:
-        raise part.error("type", f"is {quote(kind)}, but only text is supported here, not images")
-    return part.string("refusal" if kind == "refusal" else "text")
 
 
 def _whole_as_int(value: Any) -> Any:
