@@ -137,6 +137,7 @@ UNENFORCEABLE = [
     ("type", {"type": "dict"}),
     ("minimum", {"minimum": "one"}),
     ("multipleOf", {"multipleOf": 1e-300}),
+    ("multipleOf", {"multipleOf": 2**24}),  # llguidance would take minutes
     ("a subschema", "string"),
     (r"\$ref", {"$ref": "#/$defs/missing"}),
     (r"\$ref", {"$ref": "#/properties/hard"}),
@@ -204,6 +205,12 @@ BERTH = closed(["berth"], berth={"type": "integer"})
 )
 def test_arguments_that_typescript_would_hide_are_shown_to_kimi_as_json(parameters):
     tools = check_tools([{"name": "f", "parameters": parameters}])
+    assert list(tool_variables(tools, KIMI)) == ["tools"]
+
+
+@pytest.mark.parametrize("properties", [[5], ["a"], {"a": "string"}])
+def test_a_malformed_schema_is_shown_to_kimi_as_json(properties):
+    tools = check_tools([{"name": "f", "parameters": {"properties": properties}}])
     assert list(tool_variables(tools, KIMI)) == ["tools"]
 
 

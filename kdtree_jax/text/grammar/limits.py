@@ -7,6 +7,9 @@ MAX_BRANCHES = 4096  # alternatives, once unions and intersections are multiplie
 MAX_ALTERNATIVES = 256  # those of one type, other than constants
 MAX_PROPERTIES = 2048  # over all its alternatives
 MAX_KEY_PATTERNS = 16
+# A multipleOf, read without its point. The lexer has a state for each remainder.
+MAX_DIVISOR = 100_000
+MAX_BOUNDED_DIVISOR = 4096
 # For a whole schema: pairs of a union's option and an option of a union inside it.
 MAX_NESTED_PAIRS = 4096
 

@@ -47,7 +47,7 @@ def declare(tools: Sequence[Mapping[str, Any]]) -> str | None:
     functions = [tool["function"] for tool in tools if tool["type"] == "function"]
     try:
         body = "\n".join(_Function(function).declaration() for function in functions)
-    except (_InexpressibleError, AttributeError, KeyError, TypeError):  # the rest: not a schema
+    except (_InexpressibleError, AttributeError, LookupError, TypeError):  # or it is no schema
         return None
     return f"# Tools\n\n## functions\nnamespace functions {{\n{body}\n}}\n" if body else None
 

@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from kdtree_jax.text.grammar import library
+from kdtree_jax.text.grammar.limits import MAX_BOUNDED_DIVISOR, MAX_DIVISOR
 from kdtree_jax.text.grammar.schema import strings
 from kdtree_jax.text.grammar.schema.document import Document
 from kdtree_jax.text.grammar.schema.formats import FORMATS
@@ -110,7 +111,11 @@ def _bound(
 
 
 def _with_possible_step(document: Document, nodes: Value, number: Number) -> Number:
-    if number.step is None or not library.byte_matcher(f"start: {multiples(number)}").is_error():
+    if number.step is None:
+        return number
+    divisor = int(f"{number.step:f}".replace(".", ""))
+    limit = MAX_DIVISOR if not number.low and number.high is None else MAX_BOUNDED_DIVISOR
+    if divisor <= limit and not library.byte_matcher(f"start: {multiples(number)}").is_error():
         return number
     document.give_up(nodes[0].path, "multipleOf", "it or a bound has too many digits")
     return Number(number.low, number.high, number.whole, step=None)
