@@ -321,6 +321,7 @@ def test_the_fast_masks_of_limited_strings_equal_llguidances_own(text):
         ({"regex": r"[^\s\S]"}, "regex cannot be enforced: nothing matches it"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "minimum"),
         ({"json_schema": {"title": "a" * MAX_CHARACTERS}}, "the limit is 500,000"),
+        ({"regex": "a\ud83d"}, "half of a surrogate pair"),
         ({"choice": "required"}, "no tools to call"),
         ({"choice": "any", "tools": TOOLS}, "tool_choice must be auto, none, required or"),
         ({"choice": NAMED, "tools": TOOLS[:1]}, "names 'get', which is not among the tools"),

@@ -42,6 +42,13 @@ def test_a_wide_object_has_its_required_keys_in_groups_of_64(required, optional)
         assert not grammar.accepts({name: 0 for name in order if name != missing})
 
 
+def test_a_wide_object_counts_its_other_keys_across_the_groups():
+    names = [f"k{index}" for index in range(100)]
+    grammar = JsonGrammar({"required": names, "minProperties": 101, "maxProperties": 102})
+    orders = names, ["a", *names], ["a", *names, "b"], ["a", "b", *names, "c"]
+    assert [grammar.accepts(dict.fromkeys(keys)) for keys in orders] == [False, True, True, False]
+
+
 def test_a_long_run_of_unlisted_keys_stays_within_the_parsers_limits():
     value = {f"k{index}": 0 for index in range(6000)} | {"id": 1}
     assert JsonGrammar({"required": ["id"]}).accepts(value)
@@ -129,6 +136,7 @@ UNENFORCEABLE = [
     ("if", {"if": {"type": "null"}, "then": False}),
     ("pattern", {"pattern": r"(?<=a)\b"}),
     ("pattern", {"pattern": "(a"}),
+    ("pattern", {"pattern": "(" * 999 + ")" * 999}),
     ("patternProperties", {"patternProperties": {"(": {}}, "additionalProperties": False}),
     ("patternProperties", {"patternProperties": {f"^{index}$": {} for index in range(2000)}}),
     ("properties", {"properties": "a", "additionalProperties": False}),

@@ -8,6 +8,7 @@ from kdtree_jax.errors import UserError
 from kdtree_jax.text.grammar import library
 from kdtree_jax.text.grammar.schema.document import Document
 from kdtree_jax.text.grammar.schema.lark import Lark
+from kdtree_jax.text.grammar.schema.scalars import is_unicode
 from kdtree_jax.text.grammar.schema.values import Values
 from kdtree_jax.text.grammar.schema.writer import Writer
 
@@ -42,13 +43,14 @@ def write(job: Job) -> Written:
     lark = Lark()
     writer = Writer(lark)
     left_out: set[str] = set()
+    alone = not job.has_text and job.regex is None
     for rule in (SchemaRule(*fields) for fields in job.schemas):
         document = Document(rule.schema, rule.label, strict=rule.strict)
         try:
             values = Values(document, rule.schema, kind=rule.kind)
+            lark.define(rule.name, writer.write(values, alone=alone))
         except RecursionError:
             raise UserError(f"{rule.label} cannot be enforced: it nests too deeply") from None
-        lark.define(rule.name, writer.write(values, alone=not job.has_text and job.regex is None))
         left_out |= document.left_out
     if job.regex is not None:
         lark.define(CONTENT_RULE, _regex_terminal(job.regex))
@@ -63,6 +65,8 @@ def write(job: Job) -> Written:
 def _regex_terminal(regex: str) -> str:
     from llguidance import regex_to_lark
 
+    if not is_unicode(regex):
+        raise UserError("regex cannot be enforced: it has half of a surrogate pair")
     terminal = f"/{regex_to_lark(regex, use_ascii='d')}/"
     if problem := _problem(f"start: {terminal}"):
         raise UserError(f"regex cannot be enforced: {problem}")

@@ -52,7 +52,7 @@ def fuel_spent(matcher: "LLMatcher") -> int:
 
 def brief(message: str) -> str:
     """llguidance's message, without its state and its places in a grammar that no user saw."""
-    lines = message.partition("\n<state>")[0].splitlines()
+    lines = re.split("<state>|<backtrace>", message)[0].splitlines()
     text = " ".join(line for line in lines if not re.match(r"\s*(\d* \||\^+$)", line))
     return " ".join(re.sub(r"at \d+\(\d+\): ", "", text).split())
 

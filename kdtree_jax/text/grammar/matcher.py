@@ -8,8 +8,6 @@ import numpy as np
 from kdtree_jax.text.grammar.compiler import GrammarCompiler
 from kdtree_jax.text.grammar.grammar import Grammar, Mask, mask_bytes
 
-__all__ = ["Mask", "Matcher", "allows", "mask_bytes"]
-
 
 class _Place(NamedTuple):
     """Where a path has led."""

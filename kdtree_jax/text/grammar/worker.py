@@ -10,6 +10,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -37,10 +38,10 @@ def _skip_package_imports() -> None:
 def _limit_this_process() -> None:
     from kdtree_jax.text.grammar.limits import WORKER_BYTES
 
-    os.nice(5)  # running streams come first
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError):  # the limit is lower already, or this is macOS, which has none
-        resource.setrlimit(resource.RLIMIT_AS, (WORKER_BYTES, WORKER_BYTES))
+    with suppress(FileNotFoundError, ValueError):  # it is not Linux, or the limit is lower already
+        in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + WORKER_BYTES, in_use + WORKER_BYTES))
     timers = signal.SIGPROF, signal.SIGALRM
     for timer in timers:
         signal.signal(timer, signal.SIG_DFL)
@@ -61,12 +62,13 @@ def _answer(line: bytes) -> None:
 
 
 def _reply(line: bytes) -> dict[str, object]:
+    cpu_seconds, deadline, job = json.loads(line)
+    signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 1e-3))
+
     from kdtree_jax.errors import UserError
     from kdtree_jax.text.grammar.job import Job, write
 
-    cpu_seconds, wall_seconds, job = json.loads(line)
     signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-    signal.setitimer(signal.ITIMER_REAL, wall_seconds)
     try:
         return {"written": write(Job(*job))}
     except UserError as error:

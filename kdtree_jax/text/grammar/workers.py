@@ -18,6 +18,8 @@ from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from kdtree_jax.errors import UserError
 from kdtree_jax.text.grammar import limits
 from kdtree_jax.text.grammar.job import REFUSAL, Job, Written
@@ -26,6 +28,9 @@ Outcome = Written | str  # a string is a refusal
 
 _log = logging.getLogger(__name__)
 _MOST_IDLE = 2
+# An arena for each thread, or a backtrace, would use up much of a worker's memory.
+_SMALL_PROCESS = {"MALLOC_ARENA_MAX": "1", "RUST_BACKTRACE": "0"}
+_SMALL_BYTES = 64 * 2**20
 _CACHE_CHARACTERS = 64 * 2**20
 _ENTRY_CHARACTERS = 500  # about what an entry takes besides its text
 _TOO_LATE = (
@@ -42,7 +47,7 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"MALLOC_ARENA_MAX": "1"},  # an arena a thread would use up its limit
+            env=os.environ | _SMALL_PROCESS,
             start_new_session=True,  # out of Ctrl-C's reach
         )
 
@@ -50,11 +55,21 @@ class _Worker:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def run(self, job_text: str, seconds: float) -> Outcome:
+    @property
+    def is_reusable(self) -> bool:
+        """Memory that a large job left behind would count against the next one's limit."""
+        with suppress(psutil.NoSuchProcess):
+            return (
+                self.is_alive and psutil.Process(self._process.pid).memory_info().rss < _SMALL_BYTES
+            )
+        return False
+
+    def run(self, job_text: str, deadline: float) -> Outcome:
+        """`deadline` is by `time.monotonic`, which all processes share."""
         process = self._process
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError):
-            process.stdin.write(f"[{limits.CPU_SECONDS}, {seconds}, {job_text}]\n".encode())
+            process.stdin.write(f"[{limits.CPU_SECONDS}, {deadline}, {job_text}]\n".encode())
             process.stdin.flush()
         if not (line := process.stdout.readline()).endswith(b"\n"):
             return _cause_of_death(process.wait())
@@ -120,7 +135,7 @@ class _Pool:
         try:
             worker = self._take()
             try:
-                outcome = worker.run(job_text, max(deadline - time.monotonic(), 0.001))
+                outcome = worker.run(job_text, deadline)
             except BaseException:
                 worker.stop()
                 raise
@@ -139,7 +154,7 @@ class _Pool:
 
     def _put_back(self, worker: _Worker) -> None:
         with self._lock:
-            if worker.is_alive and len(self._idle) < _MOST_IDLE:
+            if worker.is_reusable and len(self._idle) < _MOST_IDLE:
                 self._idle.append(worker)
                 return
         worker.stop()

@@ -148,7 +148,10 @@ def _by_name(value: Any) -> Keywords:
 
 
 def _pattern(value: Any) -> str:
-    is_possible(Text(patterns=(_string(value),)))
+    try:
+        is_possible(Text(patterns=(_string(value),)))  # raises if it is malformed
+    except RecursionError:
+        raise ValueError("it nests too deeply") from None
     return str(value)
 
 

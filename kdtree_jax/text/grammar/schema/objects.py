@@ -75,11 +75,10 @@ def _any_order(
     repeatable = [*others, *optional[spare:]]
     other = lark.rule(either(map(str, repeatable))) if repeatable else None
     groups = list(batched(required, room)) or [()]
-    body = "CLOSE_OBJECT"
     following = None
     for group in reversed(groups):
-        following, body = _group(lark, group, optional[:spare], other, extra, following)
-    return body
+        following, first_member = _group(lark, group, optional[:spare], other, extra, following)
+    return first_member
 
 
 def _group(
@@ -90,7 +89,7 @@ def _group(
     extra: _Count,
     following: str | None,
 ) -> tuple[str, str]:
-    """Returns the name of the rule for what follows a member, and the way into the first member.
+    """Returns the name of the rule for a member and all after it, and the way into the first one.
 
     `following` is that name for the next group, if there is one.
     """
@@ -126,15 +125,20 @@ def _group(
         run = f"(COMMA {other})* "  # a recursion for each would slow the parser down in a long run
 
     # A comma is allowed only if a member can follow it.
-    endings = [_if(f"{run}COMMA {member}::_", can_add)]
     if following:
         keep_count = (1 << _BITS) - (1 << (_BITS - extra.bits))
-        endings.append(_if(f"{following}::bit_and({keep_count:#x})", has_required))
+        endings = [
+            _if(f"{run}COMMA {member}::_", f"not({has_required})"),
+            _if(f"{run}COMMA {following}::bit_and({keep_count:#x})", has_required),
+        ]
     else:
-        endings.append(_if(f"{run}CLOSE_OBJECT", has_required, has_enough))
+        endings = [
+            _if(f"{run}COMMA {member}::_", can_add),
+            _if(f"{run}CLOSE_OBJECT", has_required, has_enough),
+        ]
     lark.define(f"{member}::_", either(choices))
     lark.define(f"{after}::_", either(endings))
-    return after, f"({member}::0x0 | {other} {after}::0x0)" if run else f"{member}::0x0"
+    return member, f"({member}::0x0 | {other} {after}::0x0)" if run else f"{member}::0x0"
 
 
 def _if(option: str, *conditions: str) -> str:
