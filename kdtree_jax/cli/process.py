@@ -1,6 +1,7 @@
 """Settings of the whole process. A command makes them; the library never does."""
 
 import gc
+import math
 import os
 import tempfile
 import warnings
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import jax
 
+from kdtree_jax.engine.engine import Engine
 from kdtree_jax.loading.device_memory import raise_memory_fraction
 from kdtree_jax.runner.program_files import size_limit
 
@@ -22,6 +24,16 @@ def configure() -> None:
     os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     _keep_compiled_programs()
+
+
+def warm_up(engine: Engine) -> None:
+    """Compiles all that a server can need, in a process that will run nothing else."""
+    if engine.loop.runner.weights.on_gpu:
+        # The engine keeps its own copy of a GPU's programs. JAX's would be a second one, and
+        # saving each of Kimi's holds up all Python threads for a second.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
+    engine.warm_up()
+    gc.freeze()  # or a full collection would walk all that compiling left, and pause every stream
 
 
 def _keep_compiled_programs() -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from kdtree_jax.benchmarks.common import kimi_share
+from kdtree_jax.cli import process
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.runner.step import Needs
 
@@ -24,7 +25,7 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
     config, weights = kimi_share.load(args, args.tokenizer)
     client = EngineClient(config, weights=jax.block_until_ready(weights))
     start = time.perf_counter()
-    client.engine.warm_up()
+    process.warm_up(client.engine)
     seconds = time.perf_counter() - start
     steps = list(client.engine.loop.runner.programs.compiled)
     client.close()
