@@ -20,6 +20,7 @@ from kdtree_jax.sharding import MESH_AXIS, is_gpu, make_mesh
 
 # Over NVLink, XLA runs an all-reduce of up to 4 MiB with a kernel of its own, and a larger one with
 # NCCL. Both connect through NCCL, so the large one goes first and takes the blame for that.
+# A CPU has one way for both.
 _LARGE_KIB = 16 * 1024
 _SMALL_KIB = 16
 
@@ -29,7 +30,7 @@ def check_all_reduce(shards: int, seconds: float = DEADLINE_SECONDS) -> Iterator
     if shards == 1:
         return
     mesh = make_mesh(shards)
-    for kib in _LARGE_KIB, _SMALL_KIB:
+    for kib in (_SMALL_KIB,) if jax.default_backend() == "cpu" else (_LARGE_KIB, _SMALL_KIB):
         what = f"{kib:,} KiB over {shards} devices"
         try:
             took = within(seconds, partial(_time_all_reduce, mesh, kib * 1024))
@@ -82,7 +83,7 @@ def _all_reduce(values: Float32[Array, "1 N"]) -> Float32[Array, "1 N"]:
 
 def _fix(kib: int) -> str:
     if jax.default_backend() == "cpu":
-        return "check that the hosts reach each other on all ports, and run the same command"
+        return "check that every host runs the same command, and can reach the others on any port"
     if kib == _SMALL_KIB:
         return (
             "a large one works, so leave small ones to NCCL too, with "

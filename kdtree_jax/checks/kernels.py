@@ -24,8 +24,6 @@ from pallas_kernels.recording import OpCall
 
 TOLERANCE = 2e-2  # between two bfloat16 results, each within 1e-2 of the truth
 _FIX = "pass --kernel-backend xla, which is slower, and report this output to kdtree-jax"
-# Each host compiles these alone, so none may wait for another's tuning.
-_COMPILER_OPTIONS = GPU_COMPILER_OPTIONS | {"xla_gpu_shard_autotuning": False}
 
 
 class Trial(NamedTuple):
@@ -57,7 +55,7 @@ def check_kernels(blueprint: Blueprint, options: Options, seconds: float) -> Ite
 
 
 def lower(call: OpCall, **changes: Any) -> Lowered:
-    options = _COMPILER_OPTIONS if jax.default_backend() == "gpu" else None
+    options = GPU_COMPILER_OPTIONS if jax.default_backend() == "gpu" else None
     function = jax.jit(partial(call.op, **call.static | changes), compiler_options=options)
     return function.lower(**call.arrays)
 

@@ -86,7 +86,7 @@ def _integers(name: str, array: Any, others: dict[str, Any], rng: np.random.Gene
         case "rows":
             return (index // _pages(others) + 37 * (index % _pages(others))) % PAGE_SIZE
         case "sources":
-            return rng.integers(0, others["entries"][0].shape[0], shape)
+            return rng.integers(0, others["entries"].shape[1], shape)
         # A binary tree whose node i holds token i. The target always picks one of the children.
         case "next_token":
             return np.where(2 * index + 1 < len(index), 2 * index + 1, -1)

@@ -47,12 +47,16 @@ def calls_of(options):
     return op_calls(Blueprint.read(options), options)
 
 
+def shapes_of(arrays):
+    return [(array.shape, array.dtype) for array in jax.tree.leaves(arrays)]
+
+
 def test_this_machine_can_serve_the_demo(run_check):
     status, out, _ = run_check()
     assert status == 0, out
     assert re.search(r"^ok +memory +Memory on each of", out, re.M)
     assert re.search(r"^ok +weights .*drafter has them all", out, re.M)
-    assert out.count("all-reduce") == (2 if jax.device_count() > 1 else 0)
+    assert bool(re.search(r"^ok +all-reduce +16 KiB", out, re.M)) == (jax.device_count() > 1)
     assert out.endswith("This machine can serve demo.\n")
 
 
@@ -98,7 +102,7 @@ def test_a_wrong_sum_fails_and_stops_generate_before_it_downloads(run, hub, monk
     monkeypatch.setattr(collectives, "_all_reduce", lambda values: 2 * values)
     status, _, err = run("--model", "toy/target", "--tensor-parallel-size", 2, "-p", "Hi")
     assert status == 1
-    assert "error: an all-reduce of 16,384 KiB over 2 devices gave a wrong sum" in err
+    assert "error: an all-reduce of 16 KiB over 2 devices gave a wrong sum" in err
     assert hub.weight_downloads() == []
 
 
@@ -120,7 +124,7 @@ command.run(check.main)
     result = commands.finish(commands.start(*arguments, devices=2, env={"JAX_PLATFORMS": "cpu"}))
     assert result.returncode == 1
     assert re.search(r"FAIL +all-reduce .* did not finish in 1 s\n +Fix: ", result.stdout)
-    assert result.stderr.splitlines()[-1].startswith("error: an all-reduce of 16,384 KiB")
+    assert result.stderr.splitlines()[-1].startswith("error: an all-reduce of 16 KiB")
 
 
 @needs_two_devices
@@ -143,14 +147,16 @@ def test_the_fix_for_a_gpus_all_reduce_follows_what_failed(
     assert last.fix.startswith(fix)
 
 
+@pytest.fixture(scope="module")
+def tree_calls():
+    calls = calls_of(Options(tensor_parallel_size=1))
+    return [call for call in calls if call.op.__name__.endswith("_tree")][-2:]
+
+
 @pytest.fixture
-def tree_kernels(monkeypatch):
+def tree_kernels(tree_calls, monkeypatch):
     """Checks the demo's two tree ops alone. Each kernel is its twin, changed by the test."""
     monkeypatch.setattr(backends, "gpu_generation", lambda: backends.HOPPER)
-
-    def tree_calls(*arguments):
-        calls = op_calls(*arguments)
-        return [c for c in calls if c.op.__name__.endswith("_tree")][-2:]
 
     def install(change_accepted):
         def build(*inputs, **static):
@@ -163,7 +169,7 @@ def tree_kernels(monkeypatch):
         monkeypatch.setattr(tree_build.mosaic, "build_tree", build)
         monkeypatch.setattr(accept.mosaic, "accept_tree", walk)
 
-    monkeypatch.setattr(kernels, "op_calls", tree_calls)
+    monkeypatch.setattr(kernels, "op_calls", lambda *_: tree_calls)
     return install
 
 
@@ -222,6 +228,8 @@ def test_kimis_calls_have_one_devices_shapes_and_lower_for_cuda(pretend_hopper):
     }
     assert first["all_experts"].arrays["gate"].words.shape == (384, 256, 7168 // 8)
     assert first["latent_attention"].arrays["q"].shape == (1, 1, 8, 576)
+    for name in "write_entries", "expanded_attention", "absorb", "latent_attention":
+        assert shapes_of(random_inputs(first[name])) == shapes_of(first[name].arrays)
     call = first["route"]
     traced = jax.jit(partial(call.op, **call.static)).trace(**call.arrays)
     assert "call @mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
@@ -230,6 +238,8 @@ def test_kimis_calls_have_one_devices_shapes_and_lower_for_cuda(pretend_hopper):
 def test_random_inputs_give_every_twin_real_work(toy_target, toy_drafter):
     split = Options(toy_target, toy_drafter, tensor_parallel_size=2, context_parallel=True)
     calls = calls_of(split)
+    for call in calls:
+        assert shapes_of(random_inputs(call)) == shapes_of(call.arrays), call.op.__name__
     for name in "partial_attention", "merge_and_project", "all_experts", "accept_tree":
         _, call, *_ = (call for call in calls if call.op.__name__ == name)  # the round with trees
         results = kernels.lower(call, backend="xla").compile()(**random_inputs(call))

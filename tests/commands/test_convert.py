@@ -137,9 +137,9 @@ def test_a_bad_converted_checkpoint_is_named(damage, message, toy_target, tmp_pa
         load(tmp_path / "out")
 
 
-def failure_of(*arguments):
+def failure_of(*arguments, **options):
     """The exit status, and all that stderr shows besides the progress bar."""
-    result = commands.finish(commands.start(*arguments))
+    result = commands.finish(commands.start(*arguments, **options))
     lines = result.stderr.splitlines()
     return result.returncode, [line for line in lines if line and "%|" not in line]
 
@@ -147,7 +147,9 @@ def failure_of(*arguments):
 def test_a_failed_read_among_many_gets_one_line(tmp_path):
     damaged = shutil.copytree(commands.ROOT / "checkpoints/target", tmp_path / "damaged")
     truncated_data(damaged)
-    status, [line] = failure_of("-m", "kdtree_jax.generate", "--model", damaged, "-p", "a")
+    env = {"JAX_PLATFORMS": "cpu", "JAX_COMPILATION_CACHE_DIR": "", "XDG_CACHE_HOME": str(tmp_path)}
+    status, [line] = failure_of("-m", "kdtree_jax.generate", "--model", damaged, "-p", "a", env=env)
+    assert (tmp_path / "kdtree-jax").is_dir()  # a real command keeps its programs
     assert status == 2 and line.startswith(f"error: cannot read {damaged}")
 
 

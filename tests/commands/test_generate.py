@@ -1,6 +1,7 @@
 import json
 import os
 import re
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import jax
@@ -11,6 +12,7 @@ from kdtree_jax import LLM, SamplingParams
 from kdtree_jax.cli.results import print_stream
 from kdtree_jax.cli.show_tree import draw_round
 from kdtree_jax.client.call import Call
+from kdtree_jax.client.client import EngineClient
 from kdtree_jax.client.completion import Completion, Stats
 from kdtree_jax.decode.round import RoundResult
 from pallas_kernels import backends
@@ -21,12 +23,14 @@ from tests.support.commands import SMALL
 
 @pytest.fixture
 def prompt_of(run, toy_target, monkeypatch):
-    """The ids that the engine is handed, without running it."""
+    """The ids that the engine would be handed. None is made."""
 
     def stop(_, requests):
-        raise SystemExit(requests[0].prompt_ids)
+        raise SystemExit(next(iter(requests)).prompt_ids)
 
-    monkeypatch.setattr(Call, "submit", stop)
+    monkeypatch.setattr(EngineClient, "__init__", lambda *_: None)
+    for method in "stream", "results":
+        monkeypatch.setattr(EngineClient, method, stop)
     return lambda *arguments, **stdin: run("--model", toy_target, *arguments, **stdin)[0]
 
 
@@ -66,14 +70,6 @@ def test_a_mistake_gets_one_line_and_status_two(arguments, message, run, monkeyp
     assert re.fullmatch(f"error: .*{re.escape(message)}.*\n", err)
 
 
-def test_a_real_process_prints_nothing_else_on_a_mistake_and_has_a_cache(tmp_path):
-    env = {"JAX_PLATFORMS": "cpu", "JAX_COMPILATION_CACHE_DIR": "", "XDG_CACHE_HOME": str(tmp_path)}
-    result = commands.finish(commands.start("-m", "kdtree_jax.generate", "-p", "", env=env))
-    assert (tmp_path / "kdtree-jax").is_dir()
-    assert (result.returncode, result.stdout) == (2, "")
-    assert result.stderr == "error: the prompt is empty; give some text\n"
-
-
 def test_the_command_applies_the_chat_template(prompt_of):
     user, reply = [302, *b"user", 310, *b"Hi", 301], [303, *b"assistant", 310, 312]
     assert prompt_of("-p", "Hi") == user + reply
@@ -94,13 +90,16 @@ def test_the_command_applies_the_chat_template(prompt_of):
         ({}, {"partial": True}),
     ],
 )
-def test_a_batch_entry_and_llm_continue_a_turn(option, mark, prompt_of, toy_target, tmp_path):
+def test_a_batch_entry_and_llm_continue_a_turn(
+    option, mark, prompt_of, toy_target, tmp_path, monkeypatch
+):
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Go", **mark}]
     (tmp_path / "in.json").write_text(json.dumps({"messages": messages, **option}))
     ids = prompt_of("--prompts-file", tmp_path / "in.json")
     assert ids[-2:] == [*b"Go"]
-    llm = LLM(toy_target, tensor_parallel_size=1, tree_budget=0)
-    for chat in llm.chat, lambda *given, **flag: next(llm.stream_chat(*given, **flag)):
+    monkeypatch.setattr(EngineClient, "gather", lambda self, requests, _: self.results(requests))
+    llm = LLM(toy_target)
+    for chat in llm.chat, llm.stream_chat:
         with pytest.raises(SystemExit) as submitted:
             chat(messages, continue_final_message=bool(option))
         assert submitted.value.code == ids
@@ -170,14 +169,19 @@ def test_a_chat_session_keeps_its_history(run, toy_target, monkeypatch):
     assert bytes(prompts[1][-18:-14]) == b"And?"
 
 
-def test_a_closed_pipe_and_a_full_disk_end_cleanly(toy_target):
+def test_a_closed_pipe_ends_cleanly(toy_target):
     arguments = "-m", "kdtree_jax.generate", "--model", toy_target, "--prompt-ids", "1,2", *SMALL
     reader, writer = os.pipe()
     os.close(reader)
-    with os.fdopen(writer, "w") as pipe, Path("/dev/full").open("w") as full:
+    with os.fdopen(writer, "w") as pipe:
         # As many devices as here, so that it finds the programs that other tests compiled.
         piped = commands.finish(commands.start(*arguments, stdout=pipe, devices=jax.device_count()))
-        filled = commands.finish(commands.start(*arguments, "--dry-run", stdout=full))
-    assert (piped.returncode, filled.returncode) == (141, 1)
-    assert "Traceback" not in piped.stderr + filled.stderr
-    assert filled.stderr.endswith("No space left on device\n")
+    assert piped.returncode == 141
+    assert "Traceback" not in piped.stderr
+
+
+def test_a_full_disk_is_named_once(run):
+    # Closing the file would raise again if the command had left its output waiting.
+    with Path("/dev/full").open("w") as full, redirect_stdout(full):
+        status, _, err = run("--dry-run")
+    assert (status, err) == (1, "error: [Errno 28] No space left on device\n")

@@ -131,7 +131,7 @@ def test_float16_scales_are_not_rounded(tmp_path):
 
 
 def test_dummy_weights_need_only_a_config_and_ignore_the_shard_count(tmp_path):
-    toy.write_config(tmp_path, toy.TARGET | {"num_hidden_layers": 2})
+    toy.write_config(tmp_path, toy.TARGET | {"num_hidden_layers": 1, "first_k_dense_replace": 0})
     with pytest.raises(UserError, match="has no weights"):
         arrays(tmp_path)
     one, many = (arrays(tmp_path, load_format="dummy", tensor_parallel_size=n) for n in (1, None))

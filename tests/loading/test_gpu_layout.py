@@ -16,7 +16,7 @@ RELEASED = commands.ROOT / "tests" / "released" / "0.1.0"
 @pytest.fixture(params=["safetensors", "converted", "dummy"])
 def load_toys(request, toy_target, toy_drafter, monkeypatch):
     models = toy_target, toy_drafter
-    if request.param == "converted":
+    if request.param != "safetensors":  # these have few shapes, and each random one is a compile
         models = RELEASED / "target", RELEASED / "drafter"
     options = {"load_format": "dummy"} if request.param == "dummy" else {}
 
