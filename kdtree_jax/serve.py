@@ -1,7 +1,6 @@
 """Serves a model over HTTP, with OpenAI's and Anthropic's endpoints."""
 
 import argparse
-import gc
 import logging
 import os
 import resource
@@ -11,7 +10,7 @@ from contextlib import suppress
 
 import jax
 
-from kdtree_jax.cli import command, hosts, model_flags
+from kdtree_jax.cli import command, hosts, model_flags, process
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.hosts.job import Job
@@ -138,8 +137,7 @@ def _make_config(args: argparse.Namespace) -> EngineConfig:
 
 def _load(config: EngineConfig) -> EngineClient:
     client = EngineClient(config)
-    client.engine.warm_up()
-    gc.freeze()  # or a full collection would walk all that compiling left, and pause every stream
+    process.warm_up(client.engine)
     return client
 
 

@@ -45,15 +45,19 @@ def _schema(schema: dict[str, Any], **fields: Any) -> Request:
     return _text(structured_outputs={"json": schema}, **fields)
 
 
-def _tool(name: str, **properties: Any) -> dict[str, Any]:
-    parameters = {"type": "object", "properties": properties}
+def _object(prefix: str, keys: int) -> dict[str, Any]:
+    return {"type": "object", "properties": {f"{prefix}_{i}": {} for i in range(keys)}}
+
+
+def _tool(name: str, parameters: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
 
 def _calls(count: int) -> list[dict[str, Any]]:
     function = {"name": "f", "arguments": "{}"}
     calls = [{"id": f"{i}", "type": "function", "function": function} for i in range(count)]
-    return [_TURN, {"role": "assistant", "tool_calls": calls}]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "<"} for call in calls]
+    return [_TURN, {"role": "assistant", "tool_calls": calls}, *results]
 
 
 # Each takes a number, which makes the eight differ, so that no cache answers for them.
@@ -73,11 +77,17 @@ _KINDS: dict[str, Callable[[int], Request]] = {
     ),
     "nested regex": lambda k: _text(regex=f"((a{{1,{900 + k}}}){{1,1000}}){{1,1000}}b"),
     "slow masks": lambda k: _text(regex=f"(?s:.*)[a-m](?s:.){{{200 + k}}}", max_tokens=50),
-    "4,096 tools": lambda k: _chat(
-        tools=[_tool(f"t{k}_{i}", **{f"a{i}": {"type": "string"}}) for i in range(4096)],
+    "lookaheads": lambda k: _schema({"pattern": "((?=a)|(?=b))" * (40 + k)}),
+    "256 objects": lambda k: _schema(
+        {"type": "array", "items": {"anyOf": [_object(f"k{k}_{i}", 8) for i in range(256)]}}
+    ),
+    "1,024 tools": lambda k: _chat(
+        tools=[_tool(f"t{k}_{i}", _object(f"a{i}", 4)) for i in range(1024)],
         tool_choice="required",
     ),
-    "huge tool": lambda k: _chat(tools=[_tool(f"t{k}", a={"enum": [k] * 650_000})]),
+    "huge tool": lambda k: _chat(
+        tools=[_tool(f"t{k}", {"properties": {"a": {"enum": [k] * 650_000}}})]
+    ),
     "16 MiB prompt": lambda k: _chat(messages=[_TURN | {"content": _noise(k, 15.9)}]),
     "16 MiB word": lambda k: _text(prompt=_noise(k, 15.9, "abcdefghij")),
     "2 MiB prompt": lambda k: _chat(messages=[_TURN | {"content": _noise(k, 1.9)}]),
@@ -90,7 +100,7 @@ _KINDS: dict[str, Callable[[int], Request]] = {
     "controls": lambda k: _chat(messages=[_TURN | {"content": f"<think>{k}" * 250_000}]),
     "50,000 turns": lambda _: ("/tokenize", {"messages": [_TURN] * 50_000}),
     "15,000 turns": lambda _: ("/tokenize", {"messages": [_TURN] * 15_000}),  # just not heavy
-    "30,000 calls": lambda _: ("/tokenize", {"messages": _calls(30_000)}),
+    "45,000 calls": lambda _: ("/tokenize", {"messages": _calls(45_000)}),
     "empty lists": lambda _: _chat(chat_template_kwargs={"a": [[]] * 5_000_000}),
     "many values": lambda _: _chat(chat_template_kwargs={"a": [0] * 999_000}),
     "wrong items": lambda _: _chat(_MESSAGES, stop_sequences=[1] * 999_000),

@@ -22,7 +22,7 @@ def count_values(data: bytes | bytearray) -> tuple[int, int]:
 
 
 def require_few_values(data: bytes | bytearray) -> None:
-    if len(data) <= MAX_CONTAINERS:
+    if sum(map(data.count, b"[{,")) <= MAX_CONTAINERS:  # even with those inside strings
         return
     values, containers = count_values(data)
     if containers > MAX_CONTAINERS:
