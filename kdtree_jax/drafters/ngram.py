@@ -55,7 +55,7 @@ class Ngram(nnx.Module):
         history = jnp.take_along_axis(tokens, positions, 1, mode="clip")
         history = jnp.where(positions >= 0, history, PAD)
         matched, ends = self._occurrences(history)
-        # A continuation that reaches the present goes round again, as a loop in the text would.
+        # A continuation that reaches the history's end repeats, as a loop in the text would.
         ahead = jnp.arange(self.depth, dtype=jnp.int32)[:, None] % (span - 1 - ends[:, None])
         ids = jnp.take_along_axis(history[:, None], ends[:, None] + 1 + ahead, 2, mode="clip")
 

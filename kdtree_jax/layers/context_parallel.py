@@ -1,4 +1,4 @@
-"""A latent cache whose pages are dealt round the devices.
+"""A latent cache whose pages are spread over the devices.
 
 A page's number alone says which device holds it, so page tables and their scheduler stay as they
 are. MLA's cached keys carry their positions, so a device may attend to its pages as if they were a

@@ -25,7 +25,7 @@ from pallas_kernels.attention.latent import latent_attention
 from pallas_kernels.backends import Backend, may_use_mosaic
 from pallas_kernels.matmul import RowBlocks
 
-# For the keys and for the values. Each has the columns that its product sums over last.
+# The keys' and the values'. In each, the last axis is the one that its product sums over.
 UpProjections = tuple[Float[Array, "heads kv_rank plain"], Float[Array, "heads value kv_rank"]]
 
 
@@ -137,10 +137,9 @@ class MLA(nnx.Module):
         geometry = config.geometry
         key_up, value_up = self.up_projections()
         inputs = absorbed.q, absorbed.new_rows, pages
-        if metadata.share is not None:  # never expanded, which would be for all devices' heads
-            return context_parallel.attend(
-                *inputs, metadata.share, value_up, geometry, self.runtime
-            )
+        if (share := metadata.share) is not None:
+            # No prompt is expanded, since each device would expand its keys for all devices' heads.
+            return context_parallel.attend(*inputs, share, value_up, geometry, self.runtime)
         lengths = metadata.lengths
         prompt = self._prompt_to_expand(metadata, len(key_up))
         if prompt is not None:  # its tiles skip their context here, and attend to it below

@@ -42,9 +42,9 @@ class Stream(NamedTuple):
 
 
 def fusing_backend(layer: Any, tokens: int) -> Backend:
-    """For a layer's norms and dense products: the fused kernels if all of its matrices suit them.
+    """The back end of a layer's norms and dense products: "auto" if the kernels take them all.
 
-    It is never "mosaic". A user who demands that back end still has passes of many tokens.
+    It is never "mosaic", which would raise in prefill: these kernels take too few tokens.
     """
     runtime = layer.runtime
     shapes = [weight.shape for weight in jax.tree.leaves(layer) if weight.ndim == 2]

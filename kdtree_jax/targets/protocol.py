@@ -81,10 +81,10 @@ class Target(Protocol):
         """A weight's name in a Hugging Face checkpoint."""
 
     def ignores_tensor(self, bare_name: str) -> bool:
-        """Whether a checkpoint may hold this tensor, named without `model.`, to no purpose."""
+        """Whether a checkpoint may hold this unused tensor, named without `model.`."""
 
     def ties_head(self) -> bool:
         """Whether the config says that the head is the embedding."""
 
     def untied(self) -> "Target":
-        """The empty model with a head of its own, for a checkpoint that belies the config."""
+        """The empty model with a head of its own, for a checkpoint whose head is not tied."""

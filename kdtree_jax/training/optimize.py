@@ -33,7 +33,7 @@ class Schedule:
 
 
 def initial_parameters(model: Any, seed: int) -> Parameters:
-    """Random values for a float32 model. Each block starts with a small say in the residual."""
+    """Random values for a float32 model. Each block starts by adding little to the stream."""
     weights = named_parameters(with_random_weights(model, make_mesh(1), seed))
     outputs = ("o_proj.weight", "down_proj.weight")
     return {

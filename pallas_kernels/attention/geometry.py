@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 PAGE_SIZE = 64
-# The kernel copies rows in bands. Only within one are some columns of a tile contiguous.
+# The kernel copies rows in bands of this many. Shared memory is tiled, so a range of columns is
+# contiguous only within one band.
 BAND = 8
 # Stands in for -inf as a running maximum, so that a row with no visible key stays finite.
 NO_SCORE = -1e30

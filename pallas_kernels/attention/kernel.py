@@ -95,7 +95,7 @@ class _Block:
     def __init__(self, geometry: Geometry, products: Products, refs: _Refs, task: Task) -> None:
         self.geometry, self.products, self.refs = geometry, products, refs
         self.stages, self.keys, _ = refs.tiles.shape
-        # Then queries and results pass through it, which is faster than each thread's own access.
+        # If so, queries and results pass through a stage, which beats each thread's own access.
         self.stage_holds_rows = self.keys == ROWS
         self.bands = _bands(refs.q.shape[2])
         self.new_keys = min(refs.new_rows.shape[1], self.keys)  # in each tile of new rows

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
-TAIL = 8  # which keeps each row aligned for the kernels' reads
+TAIL = 8  # columns after the outputs; so many keep each row aligned for the kernels' reads
 
 
 class Part(NamedTuple):

@@ -26,7 +26,7 @@ class Task(NamedTuple):
     length: Array  # of the request's cached context
     first_split: Array  # of the unit
     splits: Array
-    first_page: Array  # here it saves the block one wait for memory
+    first_page: Array  # copied from the page table, which saves the block one wait for memory
 
 
 class Plan(NamedTuple):

@@ -25,8 +25,8 @@ from pallas_kernels.thin import tiles as thin_tiles
 from pallas_kernels.thin.product import Piece, Product, add_products, read_piece, write_pair
 from pallas_kernels.thin.tiles import SLOTS, STEP, Tiles
 
-RANKS = STEP, 2 * STEP, 4 * STEP  # a block for each step
-_GROUPS = 4  # of tokens; more would read the weights too often
+RANKS = STEP, 2 * STEP, 4 * STEP  # a cluster has one block for each `STEP` columns
+_GROUPS = 4  # groups of tokens; each reads the weights again, so more would be slower
 
 
 class _Work(NamedTuple):

@@ -42,7 +42,7 @@ class Routing(NamedTuple):
 
     @property
     def grid(self) -> tuple[int, int]:
-        """Spans, and owners: choices or experts."""
+        """A block for each span of tokens and each owner, which is a choice or an expert."""
         owners = self.choices if self.by_choice else self.experts
         return pl.cdiv(self.tokens, self.span_tokens), owners
 

@@ -28,11 +28,11 @@ def why_unsupported(dtype: DTypeLike, hidden: int, width: int, *, packed: bool) 
 
 
 def choose_tiles(routing: Routing, hidden: int, width: int, card: Card) -> tuple[Tiles, Tiles]:
-    """For gate and up, and for down."""
+    """The tiles of the launch for gate and up, and those of the launch for down."""
     members = routing.span_tokens * routing.per_token / routing.experts  # on average
     down_chunks = math.gcd(width // CHUNK, 2)
     if members > 0.75 * SLOTS:
-        # Bound by arithmetic: the warps share the tokens, and long blocks pay for the scan.
+        # Bound by arithmetic: warps share the tokens, and few, long blocks scan the ids less often.
         if card.wgmma and math.gcd(hidden, width) % staged.COLUMNS == 0:
             gated = Tiles(4, 8, 1, 1, 1, staged=True)
             down = gated._replace(passes=math.gcd(hidden // 256, 14))
@@ -50,10 +50,12 @@ def choose_tiles(routing: Routing, hidden: int, width: int, card: Card) -> tuple
 
 
 def _fit_slots(largest: Tiles, members: float) -> Tiles:
-    """Most experts have about the average of tokens, and get one of up to two bodies that just fit
-    them. The others get a body with more slots."""
+    """The kernel has a body for each of a few token counts, and a block runs the least that fits.
+
+    Up to two bodies are near the average count, which most experts have. One more is larger.
+    """
     usual = math.ceil(members / SLOTS)
-    slots = min(usual + 2, largest.slots)  # which fill a thread's registers
+    slots = min(usual + 2, largest.slots)  # more than `largest` would not fit in registers
     fewer = range(max(usual - 1, 2), min(max(usual, 2) + 1, slots))
     return largest._replace(slots=slots, fewer_slots=tuple(fewer))
 
@@ -68,7 +70,7 @@ def activations(
     *,
     card: Card,
 ) -> Float[Array, "T*k width"]:
-    """Each times its routing weight."""
+    """Each choice's SwiGLU activations, times its routing weight."""
     experts, width, _ = gate.words.shape
     routing = Routing(len(expert_ids), expert_ids.shape[1], experts)
     tiles, _ = choose_tiles(routing, x.shape[1], width, card)
@@ -83,7 +85,7 @@ def terms(
     *,
     card: Card,
 ) -> Float[Array, "T k hidden"]:
-    """Those of ids out of range are not written."""
+    """Each choice's down-projection. Rows whose expert id is out of range are not written."""
     experts, hidden, _ = down.words.shape
     routing = Routing(len(expert_ids), expert_ids.shape[1], experts)
     _, tiles = choose_tiles(routing, hidden, activations.shape[1], card)

@@ -20,7 +20,7 @@ from pallas_kernels.experts.packing import GROUP, PER_WORD
 from pallas_kernels.lanes import Word
 from pallas_kernels.layouts import THREADS
 
-COLUMNS = 2 * CHUNK  # whose scales fill a piece; a row must be a multiple of this
+COLUMNS = 2 * CHUNK  # one copy holds so many columns' scales, so a row must be a multiple of this
 _PIECE = 4  # words that a thread copies at once
 _WORDS = GROUP // PER_WORD  # in a group of weights
 _LINE = 32  # words: half of a token's chunk, which is a row of a swizzled tile

@@ -1,4 +1,4 @@
-"""A router's choice in Mosaic GPU: one launch, where XLA's sort and its sequel take several."""
+"""A router's choice in Mosaic GPU: one launch, where XLA's sort and later ops take several."""
 
 from functools import partial
 from typing import Any

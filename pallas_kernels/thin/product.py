@@ -39,7 +39,7 @@ class Product:
     def __init__(self, tiles: Tiles, tokens: int, scratch: Scratch) -> None:
         self.tiles = tiles
         self.tokens = tokens
-        self.inbox, self.shelf = scratch
+        self.inbox, self.token_pieces = scratch
         self.thread = lanes.thread_ids()
         self.quad = (self.thread >> 2) & 7
         self.in_quad = self.thread & 3
@@ -106,7 +106,7 @@ class Product:
         return include(0, start) if trips == 1 else lax.fori_loop(0, trips, include, start)
 
     def multiply_rows(self, weight: Any, first_pair: Any, x: Any, *, start: Any = 0) -> Sums:
-        """By the tokens as they stand in `x` [T, width], from its column `start` on."""
+        """`multiply` for tokens that are plain rows of `x` [T, width], from column `start` on."""
 
         def read_tokens(column: Word, plus: int, _: None) -> tuple[list[Piece], None]:
             offsets = [token * x.shape[1] + start + column for token in self.sources]
@@ -121,16 +121,16 @@ class Product:
             yield from ours
             return
         size = THREADS * WORDS
-        lanes.synchronize()  # the shelf's last contents have been read
+        lanes.synchronize()  # every warp has read the previous pieces
         for index, piece in enumerate(piece for pieces in ours for piece in pieces):
             place = self.thread * WORDS + index * size
-            lanes.send(self.shelf, place, piece, self.thread >= 0)
+            lanes.send(self.token_pieces, place, piece, self.thread >= 0)
         lanes.synchronize()
         start = (self.thread - self.row_group * LANES) * WORDS
         for step in range(self.tiles.unroll):
             first = step // sharing * slot_tiles * size + step % sharing * LANES * WORDS
             yield [
-                lanes.receive(self.shelf, start, plus=first + tile * size, words=WORDS)
+                lanes.receive(self.token_pieces, start, plus=first + tile * size, words=WORDS)
                 for tile in range(slot_tiles)
             ]
 
@@ -186,7 +186,8 @@ def add_products(sums: Sums, weights: list[tuple[Piece, Piece]], pieces: list[Pi
 
 
 def add_product(total: list[Real], upper: Piece, lower: Piece, piece: Piece) -> list[Real]:
-    """A sum does not care about the order of its terms, so both sides keep memory's order."""
+    """`mma` expects its columns in a shuffled order. Both operands skip that shuffle alike, which
+    only reorders the terms of each sum."""
     for i in (0, 2):
         total = lanes.mma(total, [upper[i], lower[i], upper[i + 1], lower[i + 1]], piece[i : i + 2])
     return total

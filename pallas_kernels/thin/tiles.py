@@ -1,4 +1,4 @@
-"""Which thin products the kernels take, and how each is cut up to fill the GPU."""
+"""Which products of a matrix and a few tokens the kernels take, and how each is tiled."""
 
 import math
 from collections.abc import Sequence
@@ -13,21 +13,21 @@ from pallas_kernels.backends import Card
 from pallas_kernels.layouts import THREADS, WARPS
 
 MAX_TOKENS = 64
-SLOTS = 8  # tokens in a tile of `mma`
+SLOTS = 8  # tokens that one `mma` multiplies. Each has a slot, and together they are a slot tile
 PIECE = 8  # columns that a thread reads at once
 STEP = 128  # columns that a block reads at once
 WORDS = PIECE // 2  # that hold them
 _PADDING = 4  # keeps different tokens' partial sums in different banks
 _TILE_ROWS = 16
-_FEW_TOKEN_READS = 16  # in a thread; so few are not worth sharing
-_LEAST_STEPS = 14  # in a block, to pay for its cluster's barriers
-_SHORT_TRIP, _LONG_TRIP = 16, 28  # steps, where warps share the tokens
+_FEW_TOKEN_READS = 16  # up to this many in a thread, sharing them among warps does not pay
+_LEAST_STEPS = 14  # a block with fewer steps loses more to its cluster's barriers than it gains
+_SHORT_TRIP, _LONG_TRIP = 16, 28  # the most steps to unroll, when warps share the tokens' reads
 _MAX_PRODUCTS = 32  # of a row tile and a slot tile, in one trip of a thread's loop
 
 
 class Scratch(NamedTuple):
     inbox: Any  # [sender, token, pitch]: partial sums of the outputs that this block owns
-    shelf: Any  # [step, slot tile, thread, 4]: tokens that a warp has read for its neighbours too
+    token_pieces: Any  # [step, slot tile, thread, 4]: read by one warp, and used by several
 
 
 class Tiles(NamedTuple):
@@ -38,7 +38,7 @@ class Tiles(NamedTuple):
 
     @property
     def pairs(self) -> int:
-        """In a cluster. A pair is two neighbouring rows, or one of gate and one of up."""
+        """The row pairs of one cluster: neighbouring rows, or one of gate and one of up."""
         return 8 * self.rows * self.sharing
 
     @property
@@ -68,7 +68,7 @@ class Tiles(NamedTuple):
         pieces = pl.cdiv(tokens, SLOTS) * THREADS * (self.unroll // self.sharing)
         return Scratch(
             inbox=plgpu.SMEM((self.senders * tokens * self.pitch,), jnp.float32),
-            shelf=plgpu.SMEM((pieces * WORDS if self.sharing > 1 else 1,), jnp.int32),
+            token_pieces=plgpu.SMEM((pieces * WORDS if self.sharing > 1 else 1,), jnp.int32),
         )
 
     def grid(self, **axes: int) -> dict[str, Any]:

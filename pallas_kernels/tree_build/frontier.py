@@ -18,8 +18,10 @@ from jaxtyping import Array, Bool, Float64, Int32, UInt32
 MAX_BUDGET = 512
 i32, u32, u64 = np.int32, np.uint32, np.uint64
 
-# A stamp is (MAX_BUDGET - source node, is-sibling) above two fields of cargo. A node pushes its
-# sibling and then its child, so among equal keys the largest stamp is the earliest push.
+# Equal keys must pop in the order of their pushes. So the high bits of an entry's integers are a
+# stamp that is larger for an earlier push: MAX_BUDGET minus the node that pushed it, and then a
+# bit that is set for the sibling, which a node pushes before its child. The low 20 bits hold the
+# entry's own values, 10 bits each, so one maximum both breaks the tie and reads the winner.
 _FIELD_BITS = i32(10)
 _FIELD_MASK = i32((1 << 10) - 1)
 _SIBLING, _SOURCE_SHIFT = i32(1 << 20), i32(21)
