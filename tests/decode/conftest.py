@@ -16,9 +16,15 @@ def prompts():
 
 
 @pytest.fixture(scope="session")
-def plain(weights):
+def started(weights):
+    """The prompts after prefill. A scripted drafter keeps the same cache, so it can go on."""
+    return probes.start(weights, PROMPTS)
+
+
+@pytest.fixture(scope="session")
+def plain(weights, started):
     """Thirty tokens of plain decoding for each prompt, checked against the reference."""
-    outputs = probes.generate(weights, PROMPTS, budget=0)[0]
+    outputs = probes.finish(weights, started, budget=0)[0]
     for prompt, output in zip(PROMPTS, outputs, strict=True):
         assert len(output) == 30
         toy.assert_greedy(prompt, output)

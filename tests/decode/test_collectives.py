@@ -8,16 +8,17 @@ import jax
 import numpy as np
 import pytest
 
-from kdtree_jax import decode_round, generate_tokens, prefill
+from kdtree_jax import SamplingParams, decode_round, generate_tokens
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.layers.parameter import named_parameters
+from kdtree_jax.layers.prepare import prepare_weights
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.options import Options
 from kdtree_jax.sharding import make_mesh
 from ref import kimi
 from tests.support import commands, probes, toy
 
-BATCH, NODES, DEPTH, TOPK, SHARDS = 2, 16, 7, 15, 8
+BATCH, NODES, DEPTH, TOPK, SHARDS = 3, 16, 7, 15, 8
 COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-\w+)(?:-start)?\("
 )
@@ -36,10 +37,10 @@ def collectives(text):
 
 @pytest.mark.parametrize("options", [{}, {"context_parallel": True}])
 def test_a_round_reuses_its_cache_and_moves_only_activations_and_candidates(
-    options, load_on, toy_target, toy_drafter
+    options, load_on, toy_target, toy_drafter, prompts
 ):
     weights = load_on(SHARDS, toy_target, toy_drafter, **options)
-    state = prefill(weights, *toy.padded([[1], [2]]), probes.UNSTOPPED, max_model_len=64)
+    state = probes.start(weights, prompts)
     step = jax.jit(partial(decode_round, budget=NODES - 1), donate_argnums=1)
     compiled = step.lower(weights, state).compile()
     text, pages = compiled.as_text(), jax.tree.leaves(state.caches)
@@ -99,15 +100,21 @@ def test_sixteen_devices_give_the_reference_tokens(tmp_path):
 
 
 @pytest.mark.parametrize("context_parallel", [False, True])
-def test_full_size_kimi_lowers_for_eight_gpus(context_parallel, pretend_hopper):
+def test_full_size_kimi_lowers_for_eight_gpus_with_no_loop_in_a_round(
+    context_parallel, pretend_hopper
+):
+    """XLA reads the condition of a loop or a branch on the host."""
     if jax.device_count() < SHARDS:
         pytest.skip(f"needs {SHARDS} devices")
     names = {"model": "preset:kimi-k2.6", "draft_model": "preset:kimi-k2.6-dflash"}
     split = {"tensor_parallel_size": SHARDS, "context_parallel": context_parallel}
     blueprint = Blueprint.read(Options(**names, **split, dtype="bfloat16"))
     empty = Weights(blueprint.target, blueprint.drafter, make_mesh(SHARDS), stop_token_ids=())
-    arguments = empty, *toy.padded([[1] * 200]), probes.UNSTOPPED
+    weights = jax.eval_shape(partial(prepare_weights, mesh=empty.mesh), empty)
+    arguments = weights, *toy.padded([[1] * 200]), SamplingParams(temperature=1, seed=0)
     traced = generate_tokens.trace(*arguments, max_tokens=8, budget=NODES - 1)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     kernels = "top_logits", "build_tree", "paged_attention", "route", "experts", "accept_tree"
     assert probes.missing_kernels(text, *kernels, "no_such_kernel") == ["no_such_kernel"]
+    # One loop runs prefill's chunks, and the other the rounds.
+    assert re.findall(r"stablehlo\.(while|case|if)\b", text) == ["while"] * 2

@@ -13,12 +13,13 @@ def run(weights, prompts, scripts):
     """Three copies of the second prompt, each with its own limit and stop token."""
     scripted = drafters.scripted(weights, scripts)
 
-    def run(*rows, weights=scripted):
+    def run(*rows, drafting=scripted):
         sampling = [
             SamplingParams(max_tokens=limit, stop_token_ids=[stop], ignore_eos=True)
             for limit, stop in rows
         ]
-        outputs, status = probes.generate(weights, [prompts[1]] * 3, sampling, budget=15)
+        state = probes.start(weights, [prompts[1]] * 3, sampling)
+        outputs, status = probes.finish(drafting, state, budget=15)
         return list(zip(outputs, status, strict=True))
 
     return run
@@ -41,7 +42,7 @@ def test_a_drafted_but_rejected_stop_token_stops_nothing(run, weights, plain, sc
     wrong = (output[1] - 1) % toy.VOCAB  # the likeliest node of the first round
     assert wrong not in output
     misled = drafters.scripted(weights, scripts, ranks=(1, 0, 0, 0, 0, 0, 0))
-    assert run((30, wrong), (30, output[0]), (1, wrong), weights=misled) == [
+    assert run((30, wrong), (30, output[0]), (1, wrong), drafting=misled) == [
         (output, Status.LENGTH),
         (output[:1], Status.STOP),
         (output[:1], Status.LENGTH),
@@ -59,7 +60,7 @@ def test_nan_target_logits_end_the_row_without_a_token(run, weights, prompts, pl
     wrong = drafters.scripted(weights, scripts, ranks=(100,) * drafters.DEPTH)
     poisoned = probes.edited(wrong, "target.embed_tokens.weight", poison)
     unused = next(i for i in range(toy.VOCAB) if i not in output)
-    assert run((30, unused), (at + 1, unused), (30, output[at]), weights=poisoned) == [
+    assert run((30, unused), (at + 1, unused), (30, output[at]), drafting=poisoned) == [
         (output[: at + 1], Status.NON_FINITE),
         (output[: at + 1], Status.LENGTH),
         (output[: at + 1], Status.STOP),

@@ -1,24 +1,19 @@
 """Whatever the drafter does, the output is the target's own."""
 
-import re
-from functools import partial
-
 import jax
 import numpy as np
 import pytest
 from jax import lax
 
 from kdtree_jax import SamplingParams, Status, decode_round, generate_tokens, prefill
-from kdtree_jax.decode.round import run_round
 from kdtree_jax.decode.tree_shape import TreeShape
 from ref import tree as ref_tree
 from tests.support import drafters, probes, toy
 from tests.support.drafters import DEPTH
-from tests.support.probes import UNSTOPPED, start
+from tests.support.probes import UNSTOPPED, one_round, start
 
 STAR = np.where(np.arange(DEPTH)[:, None] == 0, -1.0, -np.inf) - 0.01 * np.arange(64)
 SPREAD = np.broadcast_to(-0.3 - 0.4 * np.arange(64), (DEPTH, 64))
-one_round = jax.jit(run_round, static_argnums=2)
 
 
 def cached_rows(state):
@@ -40,14 +35,14 @@ def test_the_real_drafter_gives_the_plain_output(weights, prompts, plain):
 @pytest.mark.parametrize(
     ("budget", "topk"), [(1, None), (7, 1), (31, None), (32, None), (33, 2), (toy.VOCAB + 10, None)]
 )
-def test_every_tree_gives_the_plain_output(budget, topk, weights, prompts, plain, scripts):
+def test_every_tree_gives_the_plain_output(budget, topk, weights, started, plain, scripts):
     chain, zigzag, far_right = (0,) * DEPTH, (1, 0, 1, 0, 0, 1, 0), (30,) * DEPTH
     for ranks, log_probs in [(chain, drafters.CONFIDENT), (zigzag, SPREAD), (far_right, STAR)]:
         scripted = drafters.scripted(weights, scripts, ranks, log_probs)
-        assert probes.generate(scripted, prompts, budget=budget, topk=topk)[0] == plain
+        assert probes.finish(scripted, started, budget=budget, topk=topk)[0] == plain
 
 
-def test_a_scattered_path_leaves_the_caches_of_a_fresh_prefill(weights, prompts, scripts):
+def test_a_scattered_path_leaves_the_caches_of_a_fresh_prefill(weights, prompts, started, scripts):
     log_probs = np.full((DEPTH, 64), -50.0) - np.arange(64)
     log_probs[:3, :3] = [[-1, -1.1, -1.2], [-0.5, -5, -6], [-0.5, -5, -6]]
     log_probs[0, 3] = -1.8
@@ -56,34 +51,34 @@ def test_a_scattered_path_leaves_the_caches_of_a_fresh_prefill(weights, prompts,
     assert parents[[2, 5, 9]].tolist() == [0, 2, 5]
 
     scripted = drafters.scripted(weights, scripts, (1, 0, 0, 63, 63, 63, 63), log_probs)
-    state = start(scripted, prompts)
+    state = started
     for _ in range(3):
         state, result = one_round(scripted, state, TreeShape(15, 15, 8))
         assert np.asarray(result.path)[:, :5].tolist() == [[0, 2, 5, 9, -1]] * 3
 
-    fresh = start(scripted, [s[: len(p) + 12] for s, p in zip(scripts, prompts, strict=True)])
+    fresh = start(weights, [s[: len(p) + 12] for s, p in zip(scripts, prompts, strict=True)])
     np.testing.assert_array_equal(state.rows.lengths, fresh.rows.lengths)
     assert len(cached_rows(state)) == 5
     for ours, expected in zip(cached_rows(state), cached_rows(fresh), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
 def test_plain_rounds_leave_the_drafter_the_cache_of_a_fresh_prefill(
-    devices, load_on, toy_target, toy_drafter, prompts, scripts
+    load_on, toy_target, toy_drafter, prompts, scripts
 ):
     """The second row crosses into a new page, and the others end among the rounds."""
-    weights, limits = load_on(devices, toy_target, toy_drafter), [3, 30, 1]
-    sampling = [SamplingParams(max_tokens=limit, ignore_eos=True) for limit in limits]
+    weights = load_on(min(2, jax.device_count()), toy_target, toy_drafter)
+    sampling = [SamplingParams(max_tokens=limit, ignore_eos=True) for limit in (3, 30, 1)]
     state = start(weights, prompts, sampling=sampling)
     before = state.output_lengths
     for _ in range(6):
-        state, _ = jax.jit(run_round, static_argnums=2)(weights, state, TreeShape(0, 1, 1))
+        state, _ = one_round(weights, state, TreeShape(0, 1, 1))
     added = (state.output_lengths - before).tolist()
     assert added == [2, 6, 0]
 
     texts = [s[: len(p) + n] for s, p, n in zip(scripts, prompts, added, strict=True)]
-    for ours, expected in zip(cached_rows(state), cached_rows(start(weights, texts)), strict=True):
+    fresh = start(weights, texts, sampling=sampling)
+    for ours, expected in zip(cached_rows(state), cached_rows(fresh), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=0)
 
 
@@ -96,22 +91,20 @@ def broken_logits(plain):
     return [(three_finite, 16), (some_nan, 16), (one_infinite, 1), *((x, 1) for x in everywhere)]
 
 
-def test_broken_draft_logits_give_a_valid_tree_and_the_plain_output(weights, prompts, plain):
+def test_broken_draft_logits_give_a_valid_tree_and_the_plain_output(weights, started, plain):
     for logits, nodes in broken_logits(plain):
         broken = drafters.fixed_logits(weights, logits)
-        tree = jax.device_get(
-            one_round(broken, start(broken, prompts), TreeShape(15, 15, 8))[1].tree
-        )
+        tree = jax.device_get(one_round(broken, started, TreeShape(15, 15, 8))[1].tree)
         assert tree.actual.tolist() == [nodes] * 3
         assert np.isfinite(tree.logw[:, :nodes]).all()
         assert np.isfinite(logits[tree.node_token_ids[:, 1:nodes]]).all()
         assert (tree.node_token_ids[:, nodes:] == -1).all()
-        assert probes.generate(broken, prompts, budget=15)[0] == plain
+        assert probes.finish(broken, started, budget=15)[0] == plain
 
 
-def test_nan_in_unused_pages_and_rows_changes_nothing(weights, prompts, plain, scripts):
+def test_nan_in_unused_pages_and_rows_changes_nothing(weights, started, plain, scripts):
     scripted = drafters.scripted(weights, scripts)
-    state = start(scripted, prompts)
+    state = started
     dead = (np.arange(192) >= np.asarray(state.rows.lengths)[:, None]).reshape(-1, 64, 1)
     poisoned = jax.tree.map(lambda pages: np.where(dead, np.nan, pages), state.caches)
     state = state._replace(caches=poisoned)
@@ -148,14 +141,13 @@ def test_special_ids_are_ordinary_output(special, weights, prompts, plain):
     for name in ("target.lm_head.weight", "target.embed_tokens.weight"):
         weights = probes.edited(weights, name, trade)
     scripted = drafters.scripted(weights, [renamed(prompt + output)])
-    outputs = probes.generate(scripted, [renamed(prompt)] * 3, budget=7, topk=1)[0]
+    outputs = probes.finish(scripted, start(weights, [renamed(prompt)] * 3), budget=7, topk=1)[0]
     assert outputs == [renamed(output)] * 3
 
 
-@pytest.mark.parametrize("x64", [False, True])
-def test_rounds_run_in_a_users_scan(x64, weights, prompts, plain, scripts, set_x64):
+def test_rounds_run_in_a_users_scan_with_x64(weights, prompts, plain, scripts, set_x64):
     scripted = drafters.scripted(weights, scripts)
-    set_x64(x64)
+    set_x64(True)
 
     @jax.jit
     def three_rounds(weights, ids, lengths, sampling):
@@ -170,16 +162,3 @@ def test_rounds_run_in_a_users_scan(x64, weights, prompts, plain, scripts, set_x
     tokens, counts = three_rounds(scripted, *toy.padded(prompts), UNSTOPPED)
     assert (counts == 8).all()
     assert tokens.swapaxes(0, 1).reshape(3, -1).tolist() == [output[1:25] for output in plain]
-
-
-def test_a_round_for_cuda_has_its_kernels_and_no_loop(
-    load_on, toy_target, toy_drafter, pretend_hopper
-):
-    """XLA reads the condition of a loop or a branch on the host."""
-    weights = load_on(min(8, jax.device_count()), toy_target, toy_drafter, dtype="bfloat16")
-    sampled = SamplingParams(temperature=1, seed=0)
-    state = jax.eval_shape(partial(start, prompts=[[1]], sampling=sampled), weights)
-    traced = jax.jit(partial(decode_round, budget=15)).trace(weights, state)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert not re.search(r"stablehlo\.(while|case|if)\b", text)
-    assert not probes.missing_kernels(text, "build_tree", "paged_attention", "accept_tree")

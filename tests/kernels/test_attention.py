@@ -1,3 +1,5 @@
+import mmap
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,6 +104,19 @@ def test_kimi_sized_problems_are_right_and_repeatable(lengths, budget, heads, wg
     assert all((first == other).all() for other in others)
 
 
+def after_zeros(pages, count):
+    """`pages` behind `count` pages of zeros, which on a CPU take no memory."""
+    if jax.default_backend() != "cpu":
+        return jax.jit(lambda pages: jnp.pad(pages, ((count, 0), (0, 0), (0, 0))))(pages)
+    # The system backs such a map only where it is written, and JAX uses it in place.
+    memory = mmap.mmap(-1, (count + len(pages)) * pages[0].nbytes, mmap.MAP_PRIVATE)
+    padded = np.frombuffer(memory, pages.dtype).reshape(-1, *pages.shape[1:])
+    padded[count:] = pages
+    cache = jax.device_put(padded, may_alias=True)
+    assert cache.unsafe_buffer_pointer() == padded.ctypes.data
+    return cache
+
+
 @pytest.mark.parametrize(
     ("backend", "dtype"),
     [("xla", jnp.float32), pytest.param("mosaic", jnp.bfloat16, marks=pytest.mark.gpu)],
@@ -115,9 +130,7 @@ def test_pages_past_two_to_the_31_elements(backend, dtype):
     skipped = 2**31 // (64 * 576) + 1
     for name in ("q", "tree_kv", "cache"):
         bundle[name] = jnp.asarray(bundle[name], dtype)
-    bundle["cache"] = jax.jit(lambda pages: jnp.pad(pages, ((skipped, 0), (0, 0), (0, 0))))(
-        bundle["cache"]
-    )
+    bundle["cache"] = after_zeros(bundle["cache"], skipped)
     bundle["page_table"] += skipped
     out = verify_attention(**bundle, scale=scale, backend=backend)
     assert bundles.relative_error(out, expected) < BF16_TOLERANCE

@@ -81,12 +81,8 @@ def in_shard_map(function, devices=2):
     return mapped
 
 
-WRAPPERS = {
-    "jit": lambda function: function,
-    "scan": in_scan,
-    "vmap": in_vmap,
-    "shard_map": in_shard_map,
-}
+# The tests put each under `jax.jit` too.
+WRAPPERS = {"scan": in_scan, "vmap": in_vmap, "shard_map": in_shard_map}
 
 
 @pytest.mark.parametrize("x64", [False, True])
@@ -103,19 +99,16 @@ def test_a_round_matches_the_reference(case, wrapper, x64, backend, set_x64, ski
 
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_a_round_lowers_to_three_cuda_kernels(case, wrapper, x64, pretend_hopper):
+def test_a_round_lowers_to_three_cuda_kernels_or_four_for_a_long_context(
+    case, wrapper, x64, pretend_hopper
+):
+    """The fourth merges attention's splits."""
+    long = x64 and wrapper == "shard_map"
+    inputs = case[0] | {"page_table": np.pad(case[0]["page_table"], ((0, 0), (0, 9 * long)))}
     with jax.enable_x64(x64):
-        traced = jax.jit(WRAPPERS[wrapper](partial(one_round, "auto"))).trace(case[0])
+        traced = jax.jit(WRAPPERS[wrapper](partial(one_round, "auto"))).trace(inputs)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("custom_call @mosaic_gpu") == 3
-
-
-def test_a_long_context_adds_a_kernel_that_merges_its_splits(case, pretend_hopper):
-    inputs = case[0] | {"page_table": np.pad(case[0]["page_table"], ((0, 0), (0, 9)))}
-    with jax.enable_x64(True):
-        traced = jax.jit(in_shard_map(partial(one_round, "auto"))).trace(inputs)
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("custom_call @mosaic_gpu") == 4
+    assert text.count("custom_call @mosaic_gpu") == (4 if long else 3)
 
 
 def test_a_named_back_end_never_falls_back(case, monkeypatch):

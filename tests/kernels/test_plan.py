@@ -1,5 +1,8 @@
 """How attention's work is shared out among blocks."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -20,13 +23,14 @@ from pallas_kernels.attention.plan import Task, count_blocks, make_plan
     ids=["long", "more multiprocessors", "ragged", "mostly idle", "a full wave", "a prompt"],
 )
 def test_each_tile_goes_to_one_block_and_no_block_is_long(tiles, multiprocessors, longest):
-    tiles = jnp.int32(tiles)
+    tiles = np.int32(tiles)
     blocks = count_blocks(len(tiles), 2000, multiprocessors)
     sizes = {"blocks": blocks, "multiprocessors": multiprocessors}
-    plan = make_plan(tiles * 0 + 3, tiles, tiles, lambda unit, tile: unit + tile, **sizes)
+    plan_for = jax.jit(partial(make_plan, page_of=jnp.add, **sizes))
+    plan = plan_for(np.full(len(tiles), 3, np.int32), tiles, tiles)
     tasks = sorted((Task(*row) for row in plan.tasks.tolist()), key=lambda task: task.split)
     tasks = [task for task in tasks if task.tiles]
     covered = [(t.unit, t.first_tile + step) for t in tasks for step in range(t.tiles)]
     assert covered == [(unit, 3 + i) for unit, n in enumerate(tiles.tolist()) for i in range(n)]
-    assert [task.split for task in tasks] == list(range(int(plan.spans[:, 1].sum())))
+    assert [task.split for task in tasks] == list(range(np.asarray(plan.spans)[:, 1].sum()))
     assert longest / 2 < max(task.tiles for task in tasks) <= longest

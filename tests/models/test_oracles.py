@@ -68,27 +68,27 @@ def test_a_config_saved_by_transformers_gives_the_same_logits(kimi_like, load_on
     np.testing.assert_array_equal(*logits)
 
 
+WINDOW = {"sliding_window": 5}
+SWITCHED = {"is_causal": False, "rope_scaling": DRAFTER["rope_scaling"] | {"attention_factor": 1.4}}
+
+
 @pytest.mark.parametrize(
-    ("theirs", "our_switches"),
+    ("theirs", "ours", "our_switches"),
     [
-        ({}, {}),
-        ({"is_causal": False, "sliding_window": 5}, {}),
-        ({"is_causal": False}, {"draft_causal": False}),
-        ({"rope_scaling": DRAFTER["rope_scaling"] | {"attention_factor": 1.4}}, {}),
-        (
-            {"rope_scaling": DRAFTER["rope_scaling"] | {"attention_factor": 1.4}},
-            {"draft_rope_amplitude": 1.4},
-        ),
+        ({}, {}, {}),
+        (WINDOW | SWITCHED, WINDOW | SWITCHED, {}),
+        (WINDOW | SWITCHED, WINDOW, {"draft_causal": False, "draft_rope_amplitude": 1.4}),
     ],
 )
-def test_draft_logits_match_dflash(theirs, our_switches, torch, kimi_like, load_on, tmp_path):
+def test_draft_logits_match_dflash(theirs, ours, our_switches, kimi_like, load_on, tmp_path):
     target, folder = kimi_like
     drafter, tensors = oracles.dflash_drafter(DRAFTER | theirs)
-    toy.write_checkpoint(tmp_path, DRAFTER if our_switches else DRAFTER | theirs, tensors)
-    anchor, ours = probes.draft_log_probs(load_on(1, folder, tmp_path, **our_switches), TOKENS)
+    toy.write_checkpoint(tmp_path, DRAFTER | ours, tensors)
+    weights = load_on(1, folder, tmp_path, **our_switches)
+    anchor, log_probs = probes.draft_log_probs(weights, TOKENS)
 
     expected = oracles.draft_log_probs(target, drafter, TOKENS, anchor)
-    np.testing.assert_allclose(ours, expected, atol=TOLERANCE, rtol=0)
+    np.testing.assert_allclose(log_probs, expected, atol=TOLERANCE, rtol=0)
 
 
 @pytest.mark.parametrize("shards", [1, 8])
@@ -111,9 +111,8 @@ def test_int4_unpacking_matches_compressed_tensors(shards, torch):
     np.testing.assert_array_equal(unpacked, levels * scales.astype(np.float32).repeat(32, 1))
 
 
-@pytest.mark.parametrize("converted", [False, True])
-@pytest.mark.parametrize("shards", [1, 8])
-def test_tokens_match_transformers(
+@pytest.mark.parametrize(("shards", "converted"), [(1, False), (8, True)])
+def test_tokens_scores_and_a_repetition_penalty_match_transformers(
     shards, converted, kimi_like, greedy_output, toy_drafter, tmp_path
 ):
     if shards > jax.device_count():
@@ -127,15 +126,7 @@ def test_tokens_match_transformers(
     [completion] = llm.generate([TOKENS[:10]], SamplingParams(max_tokens=20, ignore_eos=True))
     assert completion.token_ids == greedy_output
     assert completion.text is None  # the folder has no tokenizer
-
-
-@pytest.mark.parametrize("shards", [1, 8])
-def test_scores_and_a_repetition_penalty_match_transformers(shards, kimi_like, toy_drafter):
-    if shards > jax.device_count():
-        pytest.skip(f"needs {shards} devices")
-    model, folder = kimi_like
-    options = {"tensor_parallel_size": shards, "dtype": "float32", "max_num_seqs": 1}
-    oracles.assert_scores_and_penalty(LLM(folder, toy_drafter, 7, **options), model, TOKENS)
+    oracles.assert_scores_and_penalty(llm, kimi_like[0], TOKENS)
 
 
 def test_two_processes_of_four_devices_match_too(kimi_like, greedy_output, toy_drafter, tmp_path):

@@ -1,7 +1,6 @@
 """Real weights that nobody here made: SmolLM2-135M-Instruct in float32, against transformers."""
 
 import os
-from functools import cache
 
 import jax
 import pytest
@@ -35,16 +34,23 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def completions(folder):
+def llm(folder):
+    """Its nine heads split over one or three devices, but not over eight."""
+    shards = 3 if jax.device_count() >= 3 else 1
+    sizes = {"tensor_parallel_size": shards, "max_model_len": 256, "max_num_seqs": len(CHATS)}
+    return LLM(folder, tree_budget=7, dtype="float32", **sizes)
+
+
+@pytest.fixture(scope="module")
+def completions(folder, llm):
     prompts = list(map(load_tokenizer(folder).apply_chat_template, CHATS))
+    return llm.generate(prompts, SamplingParams(max_tokens=MAX_TOKENS))
 
-    @cache
-    def completions(budget):
-        sizes = {"tensor_parallel_size": 1, "max_model_len": 256, "max_num_seqs": len(CHATS)}
-        llm = LLM(folder, tree_budget=budget, dtype="float32", **sizes)
-        return llm.generate(prompts, SamplingParams(max_tokens=MAX_TOKENS))
 
-    return completions
+@pytest.fixture(scope="module")
+def model(folder):
+    torch, loader = oracles.require("torch"), oracles.require("transformers").AutoModelForCausalLM
+    return loader.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
 
 @pytest.fixture(scope="module")
@@ -68,11 +74,10 @@ def test_chat_prompts_have_transformers_ids(folder, theirs):
         assert ours.apply_chat_template(chat) == their_prompt(theirs, chat)
 
 
-def test_plain_tokens_are_transformers_greedy_ones(folder, theirs, completions):
+def test_tokens_are_transformers_greedy_ones(model, theirs, completions):
     """One teacher-forced pass shows it: each token is the best after the ones before it."""
-    torch, loader = oracles.require("torch"), oracles.require("transformers").AutoModelForCausalLM
-    model = loader.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-    for chat, completion in zip(CHATS, completions(0), strict=True):
+    torch = oracles.require("torch")
+    for chat, completion in zip(CHATS, completions, strict=True):
         ids = completion.token_ids
         inputs = torch.tensor([their_prompt(theirs, chat) + ids[:-1]])
         assert ids == model(inputs, logits_to_keep=len(ids)).logits[0].argmax(-1).tolist()
@@ -81,9 +86,8 @@ def test_plain_tokens_are_transformers_greedy_ones(folder, theirs, completions):
         assert completion.text == theirs.decode(ids, skip_special_tokens=True)
 
 
-def test_ngram_gives_the_same_tokens_and_accepts_two_a_round_when_copying(completions):
-    assert [c.token_ids for c in completions(7)] == [c.token_ids for c in completions(0)]
-    copies = completions(7)[COPYING]
+def test_ngram_accepts_two_tokens_a_round_when_copying(completions):
+    copies = completions[COPYING]
     assert sum(len(c.token_ids) - 1 for c in copies) >= 2 * sum(c.stats.rounds for c in copies)
 
 
@@ -92,12 +96,6 @@ def test_transformers_step_is_timed_from_a_config_alone(tmp_path):
     assert decode_step_seconds(toy.write_config(tmp_path, toy.QWEN3), context=8, device="cpu") > 0
 
 
-def test_scores_and_a_repetition_penalty_match_transformers(folder, theirs):
-    """Its nine heads split over one or three devices, but not over eight."""
-    torch, loader = oracles.require("torch"), oracles.require("transformers").AutoModelForCausalLM
-    model = loader.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+def test_scores_and_a_repetition_penalty_match_transformers(llm, model, theirs):
     prompt = [token for chat in CHATS for token in their_prompt(theirs, chat)][:150]
-    shards = 3 if jax.device_count() >= 3 else 1
-    sizes = {"tensor_parallel_size": shards, "max_model_len": 256, "max_num_seqs": 1}
-    llm = LLM(folder, tree_budget=3, dtype="float32", **sizes)
     oracles.assert_scores_and_penalty(llm, model, prompt)

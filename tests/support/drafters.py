@@ -42,6 +42,7 @@ def _swap(weights, kind, **arrays):
 def scripted(weights, scripts, ranks=(0,) * DEPTH, log_probs=CONFIDENT):
     """`scripts` are whole sequences, prompt included, told apart by their first token."""
     assert len({script[0] for script in scripts}) == len(scripts)
+    scripts = [*scripts, *scripts[:1] * (3 - len(scripts))]  # equal shapes share programs
     scripts = toy.padded(scripts, max(toy.CONTEXT, *map(len, scripts)), fill=0)[0]
     return _swap(
         weights, Scripted, scripts=scripts, ranks=np.int32(ranks), log_probs=np.float32(log_probs)

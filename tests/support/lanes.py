@@ -167,6 +167,42 @@ def wgmma(sums, left, shared, place):
     ]
 
 
+def _in_32_bits(function):
+    def twin(*arguments):
+        result = np.asarray(function(*arguments))
+        return result.astype(jax.dtypes.canonicalize_dtype(result.dtype))
+
+    return twin
+
+
+def _fori_loop(lower, upper, body, carry, **_):
+    for index in range(lower, upper):
+        carry = body(np.int32(index), carry)
+    return carry
+
+
+@contextmanager
+def _on_numpy():
+    """Keeps a kernel's values in numpy, whose ops are far quicker than JAX's eager ones."""
+    twins = {
+        (jnp, "where"): np.where,
+        (jnp, "minimum"): np.minimum,
+        (jnp, "maximum"): np.maximum,
+        (jnp, "exp"): np.exp,
+        (jnp, "exp2"): np.exp2,
+        (lax, "rem"): np.fmod,
+        (lax, "div"): lambda x, y: (x - np.fmod(x, y)) // y,
+        (lax, "rsqrt"): lambda x: 1 / np.sqrt(x),
+        (lax, "bitcast_convert_type"): lambda x, dtype: np.asarray(x).view(dtype),
+    }
+    with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
+        for (module, name), function in twins.items():
+            patch.setattr(module, name, _in_32_bits(function))
+        patch.setattr(lax, "fori_loop", _fori_loop)
+        patch.setattr(lanes, "as_integer", np.int32)
+        yield
+
+
 @contextmanager
 def emulated():
     block = {}
@@ -185,9 +221,10 @@ def emulated():
             originals = jax.tree.leaves(inputs)
             inputs = jax.tree.map(_input_ref, inputs)
             out = jax.tree.map(_poisoned, out_type)
-            for place in np.ndindex(*grid):
-                block.update(zip(grid_names, np.int32(place), strict=True))
-                run_cluster([*inputs, *(out if isinstance(out, list) else [out])])
+            with _on_numpy():
+                for place in np.ndindex(*grid):
+                    block.update(zip(grid_names, np.int32(place), strict=True))
+                    run_cluster([*inputs, *(out if isinstance(out, list) else [out])])
             for original, ref in zip(originals, jax.tree.leaves(inputs), strict=True):
                 if isinstance(original, jax.Ref):
                     original[...] = ref.array

@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kdtree_jax import SamplingParams, Status, decode_round, prefill
+from kdtree_jax import SamplingParams, Status, prefill
+from kdtree_jax.decode.round import run_round
+from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.layers.cache import AttentionMetadata
 from kdtree_jax.layers.parameter import named_parameters, with_values
 from kdtree_jax.layers.prepare import prepare_weights
@@ -67,11 +69,18 @@ def start(weights, prompts, sampling=THIRTY):
     return prefill(weights, *toy.padded(prompts, 140), sampling, max_model_len=192)
 
 
+one_round = jax.jit(run_round, static_argnums=2)
+
+
 def generate(weights, prompts, sampling=THIRTY, *, budget, topk=None):
+    return finish(weights, start(weights, prompts, sampling), budget=budget, topk=topk)
+
+
+def finish(weights, state, *, budget, topk=None):
     """Each row's tokens as a list, and the statuses."""
-    state = start(weights, prompts, sampling)
+    shape = TreeShape.fit(budget, topk, weights.drafter, weights.target.config.vocab_size)
     while Status.RUNNING in state.status.tolist():
-        state, _, _ = decode_round(weights, state, budget=budget, topk=topk)
+        state, _ = one_round(weights, state, shape)
     rows = zip(state.output_ids(30).tolist(), state.output_lengths.tolist(), strict=True)
     return [ids[:length] for ids, length in rows], state.status.tolist()
 
