@@ -151,7 +151,7 @@ def test_append_writes_past_two_to_the_31_elements():
     pages = 2**31 // (64 * 576) + 2
     rows = jnp.arange(1, 4, dtype=jnp.int8)[None, :, None].repeat(576, 2)
     place = jnp.array([[pages - 2, pages - 1]]), jnp.array([63]), jnp.array([2])
-    write = jax.jit(lambda cache: append(cache, [rows], *place), donate_argnums=0)
+    write = jax.jit(lambda cache: append(cache, rows[None], *place), donate_argnums=0)
     [written] = write((jnp.zeros((pages, 64, 576), jnp.int8),))
     tail = np.asarray(written[-2:]).reshape(128, 576)
     assert tail[62:66].sum(1).tolist() == [0, 576, 2 * 576, 0]
