@@ -1,5 +1,6 @@
 """Finds the ops that a model calls, and one device's shapes for each, by tracing it."""
 
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -57,7 +58,17 @@ def op_calls(blueprint: Blueprint, options: Options) -> list[OpCall]:
         jax.eval_shape(
             run, Weights(blueprint.target, blueprint.drafter, mesh, ()), _caches(blueprint)
         )
-    return calls
+    return list({_kind(call, index): call for index, call in enumerate(calls)}.values())
+
+
+def _kind(call: OpCall, index: int) -> Hashable:
+    """Only the last call of a kind is kept, since each takes about a second to lower.
+
+    A third of the calls are `norm_project`'s, and many differ only in their matrices' sizes.
+    """
+    if call.op.__name__ != "norm_project":
+        return index
+    return tuple(call.arrays), call.arrays["x"].shape[0]
 
 
 def _caches(blueprint: Blueprint) -> Caches:

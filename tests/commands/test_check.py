@@ -3,6 +3,7 @@
 import re
 import shutil
 import threading
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -228,24 +229,30 @@ def test_kimis_calls_have_one_devices_shapes_and_lower_for_cuda(pretend_hopper):
     }
     assert first["all_experts"].arrays["gate"].words.shape == (384, 256, 7168 // 8)
     assert first["latent_attention"].arrays["q"].shape == (1, 1, 8, 576)
-    for name in "write_entries", "expanded_attention", "absorb", "latent_attention":
-        assert shapes_of(random_inputs(first[name])) == shapes_of(first[name].arrays)
+    for call in calls:
+        if call.op.__name__ != "all_experts":  # a gigabyte; the toy's are in the next test
+            inputs = random_inputs(call)
+            assert shapes_of(inputs) == shapes_of(call.arrays), call.op.__name__
     call = first["route"]
     traced = jax.jit(partial(call.op, **call.static)).trace(**call.arrays)
     assert "call @mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_random_inputs_give_every_twin_real_work(toy_target, toy_drafter):
-    split = Options(toy_target, toy_drafter, tensor_parallel_size=2, context_parallel=True)
-    calls = calls_of(split)
+    calls = calls_of(
+        Options(toy_target, toy_drafter, tensor_parallel_size=2, context_parallel=True)
+    )
+    by_op = defaultdict(list)
     for call in calls:
-        assert shapes_of(random_inputs(call)) == shapes_of(call.arrays), call.op.__name__
-    for name in "partial_attention", "merge_and_project", "all_experts", "accept_tree":
-        _, call, *_ = (call for call in calls if call.op.__name__ == name)  # the round with trees
-        results = kernels.lower(call, backend="xla").compile()(**random_inputs(call))
+        by_op[call.op.__name__].append((call, random_inputs(call)))
+    assert by_op.keys() >= {"partial_attention", "merge_and_project", "write_entries"}
+    for name, made in by_op.items():
+        call, inputs = made[:2][-1]  # for most ops, the round with trees
+        results = kernels.lower(call, backend="xla").compile()(**inputs)
         for array in kernels._comparable(call, results):
             assert np.isfinite(array).all() and array.any(), name
-    assert results.accept_len.min() >= 3
+        if name == "accept_tree":
+            assert results.accept_len.min() >= 3
 
 
 @pytest.mark.gpu
