@@ -63,6 +63,12 @@ def test_the_lowest_packages_stand_alone(package, allowed):
     assert {name[0] for _, name in imports(package)} - sys.stdlib_module_names == allowed
 
 
+def test_one_module_reaches_into_jaxs_private_ones():
+    packages = "kdtree_jax", "pallas_kernels"
+    users = {path for each in packages for path, name in imports(each) if "_src" in name}
+    assert users == {("hosts", "job")}
+
+
 def test_the_product_imports_no_reference_or_oracle():
     # These time transformers and torch.
     baselines = {

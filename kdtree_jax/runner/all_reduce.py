@@ -34,7 +34,7 @@ def plan_fast_all_reduce(
     draft_layers = 0 if drafter is None else drafter.cache_layout().layers
     sampling = _FOR_THRESHOLDS * sum(mode >= Mode.SAMPLED for mode in buckets.modes)
     planned = {}
-    for size in sorted(buckets.round_sizes, key=_priority):
+    for size in sorted(buckets.round_sizes, key=lambda size: (size.nodes, size.rows)):
         # A model has two in each layer and one in its embedding; the drafter's context has one.
         count = 2 * target.config.num_layers + 1 + sampling + bool(draft_layers)
         scratch = count * scratch_of_one(size.nodes * token_bytes)
@@ -46,8 +46,3 @@ def plan_fast_all_reduce(
             break
         planned[size] = scratch
     return planned
-
-
-def _priority(size: RoundSize) -> tuple[int, bool, int]:
-    """Among rounds of as many nodes, the smallest tree is the one that runs most often."""
-    return size.nodes, size.tree.budget == 0, size.tree.budget

@@ -18,6 +18,8 @@ GPU_PREFILL_SIZES = 128, 512, 1024, 2048
 CPU_PREFILL_SIZES = (128,)
 # A larger round is bound by arithmetic, so doubling its trees cannot pay.
 _MOST_USEFUL_NODES = 1024
+# Tensor cores take 8 tokens at a time, so plain rounds of 2 and 4 are not worth their programs.
+_GPU_TOKEN_TILE = 8
 
 
 def gpu_budgets(depth: int) -> tuple[int, ...]:
@@ -74,6 +76,7 @@ class Buckets:
     expert_share: float = 0.0
     modes: tuple[Mode, ...] = FEW_MODES
     fast_all_reduce: tuple[RoundSize, ...] = ()  # the rounds that use XLA's own kernel, not NCCL
+    token_tile: int = 1  # a plain round of several rows is padded to at least this many
 
     @classmethod
     def make(
@@ -83,7 +86,8 @@ class Buckets:
         most = max_num_seqs * pages_for(context)
         tiles = sorted({min(pages_for(size), most) for size in sizes})
         modes = tuple(Mode) if on_gpu and shards > 1 else FEW_MODES
-        return cls(tuple(sorted(shapes)), tuple(tiles), max_num_seqs, modes=modes)
+        tile = _GPU_TOKEN_TILE if on_gpu else 1
+        return cls(tuple(sorted(shapes)), tuple(tiles), max_num_seqs, modes=modes, token_tile=tile)
 
     @property
     def batch_sizes(self) -> list[int]:
@@ -91,7 +95,7 @@ class Buckets:
 
     @property
     def round_sizes(self) -> list[RoundSize]:
-        return [size for rows in self.batch_sizes for size in self.round_sizes_for(rows)]
+        return sorted({size for rows in self.batch_sizes for size in self.round_sizes_for(rows)})
 
     @property
     def tokens_a_pass(self) -> int:
@@ -107,7 +111,8 @@ class Buckets:
 
     def round_sizes_for(self, rows: int) -> list[RoundSize]:
         """By rising budget. Plain decoding and the smallest tree are on offer at any width."""
-        sizes = [RoundSize(rows, shape) for shape in self.shapes]
+        plain_rows = rows if rows == 1 else max(rows, min(self.token_tile, self.max_num_seqs))
+        sizes = [RoundSize(rows if shape.budget else plain_rows, shape) for shape in self.shapes]
         return sizes[:2] + [size for size in sizes[2:] if size.nodes <= _MOST_USEFUL_NODES]
 
     def tiles_for(self, live: int) -> int:

@@ -266,5 +266,6 @@ def test_a_gpu_gets_passes_that_fit_their_tokens_and_small_trees_for_wide_batche
         7,
     ]
     assert buckets.tokens_a_pass == 2048
+    assert [buckets.round_sizes_for(rows)[0].rows for rows in (1, 2, 4, 16)] == [1, 8, 8, 16]
     on_cpu = Buckets.make(shapes, context=8192, max_num_seqs=1, on_gpu=False, shards=1)
     assert on_cpu.prefill_tiles == (2,)

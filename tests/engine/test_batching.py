@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 
 from kdtree_jax import LLM, SamplingParams
+from kdtree_jax.client.client import EngineClient
+from kdtree_jax.config import EngineConfig
 from kdtree_jax.engine import batching
 from kdtree_jax.engine.in_flight import Pipeline
+from kdtree_jax.options import Options
 from kdtree_jax.runner import buckets, packing
 from kdtree_jax.runner.buckets import Batch, Mode
 from kdtree_jax.runner.prompt_steps import PrefillStep
@@ -69,6 +72,15 @@ def test_between_gpus_the_thresholds_run_only_while_a_row_truncates(toy_target, 
     programs = (runner.programs.compiled[ChooseStep(size, batch.mode)] for batch in both)
     with_thresholds, without = (program.as_text().count("all-reduce(") for program in programs)
     assert with_thresholds - without == 8
+
+
+def test_a_plain_round_that_is_padded_past_its_batch_gives_the_same_tokens(toy_target, outputs):
+    config = EngineConfig.make(Options(toy_target, **PLAIN | {"max_num_seqs": 4}))
+    client = EngineClient(replace(config, buckets=replace(config.buckets, token_tile=8)))
+    completions = client.complete([config.inputs.request(p, TWENTY) for p in PROMPTS[:2]])
+    assert [each.token_ids for each in completions] == outputs[:2]
+    steps = client.engine.loop.runner.programs.compiled
+    assert {step.size.rows for step in steps if isinstance(step, VerifyStep)} == {4}
 
 
 def test_prompts_share_the_smallest_pass_that_holds_them(toy_target, outputs, monkeypatch):

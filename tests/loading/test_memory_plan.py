@@ -84,9 +84,9 @@ def test_the_default_servers_all_reduce_scratch_fits_outside_the_pool(card):
     options = Options(**KIMI, tensor_parallel_size=8)
     config = EngineConfig.make(options, memory=DeviceMemory.named(card))
     fast = [(size.rows, size.tree.budget) for size in config.buckets.fast_all_reduce]
-    assert fast == [(1, 0), (2, 0), (4, 0), (1, 7), (8, 0), (2, 7)]
+    assert fast == [(1, 0), (1, 7), (8, 0), (1, 15), (2, 7), (16, 0)]
     assert 3e9 < config.plan.scratch <= 4e9 < config.plan.memory.outside_the_pool
-    assert "all-reduces keep up to 3.63 GB" in config.plan.describe()
+    assert "all-reduces keep up to 3.69 GB" in config.plan.describe()
     assert len(config.buckets.round_sizes) + len(config.buckets.prefill_tiles) <= 24
 
 
