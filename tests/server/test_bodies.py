@@ -43,5 +43,5 @@ def test_values_are_counted_outside_strings_alone(encoding):
     check('{"a": [1, 2]},' * MAX_VALUES, [0] * (MAX_VALUES - 9), [{}] * 2)
     with pytest.raises(UserError, match="1,000,000 JSON values"):
         check([0] * MAX_VALUES)
-    with pytest.raises(UserError, match="200,000 lists and objects"):
+    with pytest.raises(UserError, match="100,000 lists and objects"):
         check([[], {}] * (MAX_CONTAINERS // 2))

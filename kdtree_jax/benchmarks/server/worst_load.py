@@ -100,7 +100,7 @@ _KINDS: dict[str, Callable[[int], Request]] = {
     "controls": lambda k: _chat(messages=[_TURN | {"content": f"<think>{k}" * 250_000}]),
     "50,000 turns": lambda _: ("/tokenize", {"messages": [_TURN] * 50_000}),
     "15,000 turns": lambda _: ("/tokenize", {"messages": [_TURN] * 15_000}),  # just not heavy
-    "45,000 calls": lambda _: ("/tokenize", {"messages": _calls(45_000)}),
+    "33,000 calls": lambda _: ("/tokenize", {"messages": _calls(33_000)}),
     "empty lists": lambda _: _chat(chat_template_kwargs={"a": [[]] * 5_000_000}),
     "many values": lambda _: _chat(chat_template_kwargs={"a": [0] * 999_000}),
     "wrong items": lambda _: _chat(_MESSAGES, stop_sequences=[1] * 999_000),

@@ -7,7 +7,7 @@ import numpy as np
 from kdtree_jax.errors import UserError
 
 MAX_VALUES = 1_000_000  # about four of Kimi's contexts as token ids
-MAX_CONTAINERS = 200_000  # lists and objects
+MAX_CONTAINERS = 100_000  # lists and objects
 
 
 def count_values(data: bytes | bytearray) -> tuple[int, int]:
