@@ -73,7 +73,7 @@ _KINDS: dict[str, Callable[[int], Request]] = {
         {"type": "string", "allOf": [{"pattern": f"a.{{{20 + k + i}}}b"} for i in range(300)]}
     ),
     "long enum": lambda k: _schema(
-        {"enum": [f"{k}{i:x}" for i in range(45_000)]}, n=16, max_tokens=1
+        {"enum": [f"{k}{i:x}" for i in range(45_000)]}, n=8, max_tokens=1
     ),
     "nested regex": lambda k: _text(regex=f"((a{{1,{900 + k}}}){{1,1000}}){{1,1000}}b"),
     "slow masks": lambda k: _text(regex=f"(?s:.*)[a-m](?s:.){{{200 + k}}}", max_tokens=50),

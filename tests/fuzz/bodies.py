@@ -2,7 +2,7 @@
 
 The suite runs a few seeds. With atheris installed, this searches for more, guided by coverage:
 
-    python -m tests.support.fuzz -max_total_time=120 -timeout=10
+    python -m tests.fuzz.bodies -max_total_time=120 -timeout=10
 """
 
 import ast
