@@ -152,6 +152,7 @@ class InputProcessor:
             json_schema=None if params.json_schema is None else dict(params.json_schema),
             regex=params.regex,
             rules=rules,
+            samples=params.n,
             chat_ids=request.prompt_ids if request.chat else None,
         )
         return request._replace(grammar=grammar)

@@ -339,6 +339,8 @@ def test_the_most_tools_that_a_request_may_have_are_served(family):
     rules = call_rules(check_tools(tools), "required", None)
     chat.grammar = build_grammar(compiler_of(chat.tokenizer), rules=rules)
     assert chat.accepts(written(chat.tokenizer, ("t1000", '{"a1000": ""}')))
+    with pytest.raises(UserError, match=r"for each sample, so n may be at most \d+, got 1000"):
+        build_grammar(compiler_of(chat.tokenizer), rules=rules, samples=1000)
     with pytest.raises(UserError, match="1,025 tools, and the limit is 1,024"):
         check_tools([*tools, {"name": "more"}])
 

@@ -9,7 +9,11 @@ from kdtree_jax.text.grammar.calls import CallWriter, argument_rules
 from kdtree_jax.text.grammar.compiler import GrammarCompiler
 from kdtree_jax.text.grammar.grammar import Grammar
 from kdtree_jax.text.grammar.job import CONTENT_RULE, Job, SchemaRule
-from kdtree_jax.text.grammar.limits import MAX_CHARACTERS
+from kdtree_jax.text.grammar.limits import (
+    FREE_SECONDS_A_SAMPLE,
+    MAX_CHARACTERS,
+    SECONDS_FOR_SAMPLES,
+)
 from kdtree_jax.text.grammar.tool_choice import CallRules
 from kdtree_jax.text.grammar.workers import write_in_worker
 from kdtree_jax.text.tokenizer import END_THINK, THINK, Tokenizer
@@ -30,6 +34,7 @@ def build_grammar(
     regex: str | None = None,
     rules: CallRules = _NO_CALLS,
     chat_ids: Sequence[int] | None = None,
+    samples: int = 1,
 ) -> Grammar:
     """The grammar is known to compile, within the limits. A new one may block for some seconds.
 
@@ -49,6 +54,7 @@ def build_grammar(
     if not schemas and regex is None:
         return frame
     written = write_in_worker(Job(frame.lark, schemas, regex, has_text))
+    _require_few_samples(samples, written.compile_seconds)
     return frame._replace(lark=written.lark, counts_characters=written.counts_characters)
 
 
@@ -60,6 +66,15 @@ def _require_small(parts: list[Any]) -> None:
     if size > MAX_CHARACTERS:
         raise UserError(
             f"the schemas are too large: {size:,} characters, and the limit is {MAX_CHARACTERS:,}"
+        )
+
+
+def _require_few_samples(samples: int, seconds: float) -> None:
+    excess = seconds - FREE_SECONDS_A_SAMPLE
+    if (samples - 1) * excess > SECONDS_FOR_SAMPLES:
+        raise UserError(
+            f"the schemas, regex or tools take {seconds:.2f} s to compile for each sample, so n "
+            f"may be at most {1 + int(SECONDS_FOR_SAMPLES / excess)}, got {samples}"
         )
 
 

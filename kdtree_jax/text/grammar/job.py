@@ -1,6 +1,7 @@
 """The costly part of making a grammar, which a worker process does."""
 
 import re
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ class Written(NamedTuple):
     lark: str
     counts_characters: bool
     left_out: Sequence[str]  # the keywords that were not enforced somewhere
+    compile_seconds: float  # of CPU time, for one output's matcher
 
 
 def write(job: Job) -> Written:
@@ -54,12 +56,14 @@ def write(job: Job) -> Written:
         left_out |= document.left_out
     if job.regex is not None:
         lark.define(CONTENT_RULE, _regex_terminal(job.regex))
+    start = time.thread_time()
     # Any special token does for the model's own in a trial.
     if problem := _problem(re.sub(r"<\[\d+\]>", "<[256]>", job.frame) + "\n" + lark.text()):
         raise UserError(f"{REFUSAL}: {problem}")
     text = f"{job.frame}\n{lark.text()}"
     counts_characters = writer.counts_characters and len(text) <= _LONGEST_TO_COMPILE_TWICE
-    return Written(text, counts_characters, sorted(left_out))
+    seconds = (time.thread_time() - start) * (2 if counts_characters else 1)
+    return Written(text, counts_characters, sorted(left_out), seconds)
 
 
 def _regex_terminal(regex: str) -> str:

@@ -19,6 +19,11 @@ WALL_SECONDS = 5.0  # with the wait for a free worker
 WORKER_BYTES = 256 * 2**20
 MAX_WORKERS = 12
 
+# Each sample compiles its own copy. What the copies take beyond the first figure each may add up to
+# the second. Copies cannot share: llguidance would give them one lexer, and so one set of limits.
+FREE_SECONDS_A_SAMPLE = 0.05
+SECONDS_FOR_SAMPLES = 1.0
+
 # For masks. llguidance counts its lexer's work in "fuel", of which it spends some 30,000 in 1 ms.
 MASK_FUEL = 1_000_000
 MASK_ITEMS = 50_000  # steps of the parser
