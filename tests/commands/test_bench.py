@@ -93,3 +93,6 @@ def test_grammar_times_rounds_with_and_without_a_schema(toy_target, capsys):
     rows = json.loads(capsys.readouterr().out)["rows"]
     assert [row["schema"] for row in rows] == ["none", "strings", "enums", "maxLength", "free text"]
     assert all(row["ms a round"] > 0 for row in rows)
+    bench.main(["grammar", "--json", "--case", "masks", *map(str, model + sizes)])
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert len(rows) == 5 and all(row["slowest"] >= row["ms a tree"] > 0 for row in rows)
