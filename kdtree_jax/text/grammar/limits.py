@@ -22,7 +22,7 @@ MAX_WORKERS = 12
 # Each sample compiles its own copy. What the copies take beyond the first figure each may add up to
 # the second. Copies cannot share: llguidance would give them one lexer, and so one set of limits.
 FREE_SECONDS_A_SAMPLE = 0.05
-SECONDS_FOR_SAMPLES = 1.0
+SECONDS_FOR_SAMPLES = 0.4
 
 # For masks. llguidance counts its lexer's work in "fuel", of which it spends some 30,000 in 1 ms.
 MASK_FUEL = 1_000_000
