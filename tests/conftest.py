@@ -12,6 +12,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Workers and subprocesses share what one run compiles, which is most of its time.
 SCRATCH = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{SCRATCH.name}/programs")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+gc.set_threshold(50_000)  # with Python's default, collecting takes a fifth of tracing's time
 if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):  # or each would spend 10 s importing JAX
     os.environ["PYTHONPYCACHEPREFIX"] = f"{SCRATCH.name}/bytecode"
     sys.pycache_prefix, sys.dont_write_bytecode = os.environ["PYTHONPYCACHEPREFIX"], False
