@@ -136,6 +136,9 @@ class Options:
         "split an MLA target's cache over the devices, where each would keep a copy; "
         "several times as many tokens fit, for two more collectives a layer",
     )
+    chat_template: str | os.PathLike[str] | None = _of_engine(
+        None, _NAME, "a Jinja file, or a template's own text, to use instead of the model's"
+    )
 
     def __post_init__(self) -> None:
         for name, declared in DECLARATIONS.items():

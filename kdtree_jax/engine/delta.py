@@ -23,10 +23,12 @@ class Delta(NamedTuple):
 
     from_round: bool = False  # a request's first token comes from prefill
     budget: int = 0
+    drafts: int = 0  # that were verified. A tree may be smaller than its budget
     round_seconds: float = 0.0
     tree: RoundResult | None = None  # if the engine was made to keep it
 
     # Of the request so far:
+    scheduled_at: float | None = None  # when its prefill began, by `time.monotonic`
     prefill_seconds: float = 0.0
     cached_tokens: int = 0
     preemptions: int = 0

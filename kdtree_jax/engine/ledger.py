@@ -45,6 +45,8 @@ class Ledger:
             scores=read_scores(row.scores) if sequence.params.logprobs else None,
             finish_reason=finish_reason,
             error=error,
+            drafts=row.drafts,
+            scheduled_at=sequence.scheduled_at,
             prefill_seconds=sequence.prefill_seconds,
             cached_tokens=sequence.cached_tokens,
             preemptions=sequence.preemptions,

@@ -164,6 +164,7 @@ class EngineLoop:
 
     def _send_prefill(self, plan: StepPlan, mode: Mode, scoring: bool) -> SentPrefill:
         runner = self.runner
+        began = time.monotonic()
         report = runner.prefill(plan.tiles)
         scored = []
         if scoring:
@@ -176,6 +177,8 @@ class EngineLoop:
             first = runner.start(start, plan.tiles[start.tile], mode, masks)
             starts.append((Member.of(start.sequence), first))
         sequences = {sequence for sequence, _ in (*plan.tiles, *plan.starts)}
+        for sequence in sequences:
+            sequence.scheduled_at = sequence.scheduled_at or began
         return SentPrefill(report, sequences, starts, scored)
 
     def _send_round(self, decodes: list[Sequence], batch: Batch, choice: TreeChoice) -> None:

@@ -57,7 +57,7 @@ class Blueprint:
             _read_drafter(options, config) if with_drafter else (None, None)
         )
 
-        tokenizer = read_tokenizer(source.folder)
+        tokenizer = read_tokenizer(source.folder, options.chat_template)
         generation = Fields.read(source.folder / "generation_config.json", optional=True)
         stop_ids = {*config.stop_token_ids, *generation.integers("eos_token_id", ())}
         if tokenizer is not None and tokenizer.eos_token_id is not None:

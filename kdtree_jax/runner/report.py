@@ -22,6 +22,7 @@ class RowReport(NamedTuple):
     status: int
     tokens: list[int]  # none if the row had ended, or was waiting
     scores: Int32[np.ndarray, "tokens 1+2*K"]  # for `read_scores`
+    drafts: int  # the nodes that were verified, besides the root
 
 
 class RoundOutcomes(NamedTuple):
@@ -51,11 +52,12 @@ def make_report(
 
 
 def read_rows(report: Int32[np.ndarray, "B N columns"]) -> list[RowReport]:
-    columns = (report[:, 0, _STATUS], report[:, 0, _COUNT], report[:, :, _TOKEN])
+    first = report[:, 0]
+    columns = first[:, _STATUS], first[:, _COUNT], report[:, :, _TOKEN], first[:, _TREE_SIZE]
     rows = zip(*(column.tolist() for column in columns), strict=True)
     return [
-        RowReport(status, tokens[:count], report[row, :count, _SCORES:])
-        for row, (status, count, tokens) in enumerate(rows)
+        RowReport(status, tokens[:count], report[row, :count, _SCORES:], nodes - 1)
+        for row, (status, count, tokens, nodes) in enumerate(rows)
     ]
 
 

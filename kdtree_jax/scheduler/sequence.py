@@ -36,6 +36,7 @@ class Sequence:
     scored_pages: int = 0  # whose log-probabilities the host has read
     cached_tokens: int = 0
     preemptions: int = 0
+    scheduled_at: float | None = None
     prefill_seconds: float = 0.0
     _hashes: list[bytes] = field(default_factory=list)
 

@@ -1,7 +1,7 @@
 """The model as requests see it: its names, its text, and its default sampling."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -14,6 +14,7 @@ from kdtree_jax.inputs import InputProcessor
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.server.errors import HttpError
 from kdtree_jax.text import Tokenizer
+from kdtree_jax.text.chat import template_switches
 
 REASONING_FIELDS = "reasoning_content", "reasoning"  # Moonshot's and SGLang's name, and vLLM's
 _FROM_THE_CHECKPOINT = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
@@ -29,14 +30,33 @@ class ServedModel:
     defaults: dict[bool, dict[str, Any]]  # arguments of SamplingParams, by whether it thinks
     created: int
     reasoning_field: str  # its name in a chat's stream
+    takes_any_name: bool
+    template_defaults: dict[str, Any]  # chat_template_kwargs, without the thinking switches
+    thinks: bool | None  # in a request that does not say. None leaves that to its protocol
 
     @classmethod
     def read(
-        cls, config: EngineConfig, names: Sequence[str], reasoning_field: str = REASONING_FIELDS[0]
+        cls,
+        config: EngineConfig,
+        names: Sequence[str],
+        reasoning_field: str = REASONING_FIELDS[0],
+        *,
+        takes_any_name: bool = False,
+        template_defaults: Mapping[str, Any] | None = None,
     ) -> "ServedModel":
         require_choice("--reasoning-field", reasoning_field, REASONING_FIELDS)
-        defaults = _read_defaults(config.blueprint)
-        return cls(tuple(names), config.inputs, defaults, int(time.time()), reasoning_field)
+        with blaming("--default-chat-template-kwargs"):
+            switches, thinks = _split_switches(config.blueprint.tokenizer, template_defaults or {})
+        return cls(
+            names=tuple(names),
+            inputs=config.inputs,
+            defaults=_read_defaults(config.blueprint),
+            created=int(time.time()),
+            reasoning_field=reasoning_field,
+            takes_any_name=takes_any_name,
+            template_defaults=switches,
+            thinks=thinks,
+        )
 
     @property
     def name(self) -> str:
@@ -48,7 +68,7 @@ class ServedModel:
 
     def check_name(self, name: str | None) -> None:
         """A request may leave the name out."""
-        if name and name not in self.names:
+        if name and name not in self.names and not self.takes_any_name:
             problem = f"the model {quote(name)} is not served here; ask for {quote(self.name)}"
             raise HttpError(404, problem, "model_not_found")
 
@@ -78,6 +98,20 @@ class ServedModel:
             "lifecycle": "active",
             "max_input_tokens": self.inputs.max_model_len,
         }
+
+
+def _split_switches(
+    tokenizer: Tokenizer | None, given: Mapping[str, Any]
+) -> tuple[dict[str, Any], bool | None]:
+    """Thinking is kept apart from the other variables, since each protocol has its own switch."""
+    switches = template_switches(True, given)
+    thinks = switches.pop("thinking") & switches.pop("enable_thinking")
+    if given and (tokenizer is None or not tokenizer.has_chat_template):
+        raise UserError("the model has no chat template; give one with --chat-template")
+    if not thinks and tokenizer is not None and tokenizer.always_thinks:
+        raise UserError("this model's chat template cannot turn thinking off")
+    says_nothing = given.get("thinking") is None and given.get("enable_thinking") is None
+    return switches, None if says_nothing else thinks
 
 
 def _read_defaults(blueprint: Blueprint) -> dict[bool, dict[str, Any]]:

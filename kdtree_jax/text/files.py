@@ -1,8 +1,10 @@
 """Reads a checkpoint's tokenizer files."""
 
+import os
+import re
 from pathlib import Path
 
-from kdtree_jax.errors import UserError
+from kdtree_jax.errors import UserError, quote
 from kdtree_jax.fields import Fields, read_file
 from kdtree_jax.text.disguise import Disguise
 from kdtree_jax.text.json_vocabulary import JsonVocabulary, read_control
@@ -21,8 +23,13 @@ _NAMED_TOKENS = "bos_token", "eos_token", "pad_token", "unk_token"
 _RESERVED_IDS = 256  # for control tokens, right after a tiktoken vocabulary
 
 
-def read_tokenizer(folder: Path) -> Tokenizer | None:
-    """The folder's tokenizer, or None if it has no vocabulary file."""
+def read_tokenizer(
+    folder: Path, chat_template: str | os.PathLike[str] | None = None
+) -> Tokenizer | None:
+    """The folder's tokenizer, or None if it has no vocabulary file.
+
+    `chat_template`, a file or a template's text, replaces the folder's own templates.
+    """
     vocabulary: TextVocabulary
     if (folder / VOCABULARY_FILE).exists():
         vocabulary = Vocabulary.read(folder / VOCABULARY_FILE)
@@ -36,24 +43,28 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
         vocabulary = JsonVocabulary(folder / JSON_FILE)
         config = Fields.read(folder / CONFIG_FILE, optional=True)
         controls = _more_controls(config, vocabulary, vocabulary.controls)
+    elif chat_template is not None:
+        raise UserError(f"{folder} {NO_TOKENIZER}, which chat_template needs")
     else:
         return None
     named = _named_tokens(config)
     eos = controls.get(named.get("eos_token", ""))
+    if chat_template is None:
+        sources = _default_template(folder, config), _tool_template(folder, config)
+    else:
+        sources = _given_template(chat_template), None
     template, tool_template = (
         None if source is None else ChatTemplate(*source, named, Disguise(controls))
-        for source in (_default_template(folder, config), _tool_template(folder, config))
+        for source in sources
     )
     eos_token_id = None if eos is None else eos.token_id
     return Tokenizer(vocabulary, controls, eos_token_id, template, tool_template)
 
 
-def describe_tokenizer(folder: Path) -> dict[str, str | None]:
-    """Its named tokens and its chat template, under the keys of the config."""
+def read_named_tokens(folder: Path) -> dict[str, str | None]:
+    """Under the keys of the config, such as eos_token."""
     config = Fields.read(folder / CONFIG_FILE, optional=True)
-    template = _default_template(folder, config)
-    named = dict.fromkeys(_NAMED_TOKENS) | _named_tokens(config)
-    return {**named, "chat_template": None if template is None else template[0]}
+    return dict.fromkeys(_NAMED_TOKENS) | _named_tokens(config)
 
 
 def _named_tokens(config: Fields) -> dict[str, str]:
@@ -79,6 +90,19 @@ def _more_controls(
             spelled = theirs.decode(errors="replace")
             raise added.error(key, f"is {name!r}, but the vocabulary has {spelled!r} at that id")
     return controls
+
+
+def _given_template(given: str | os.PathLike[str]) -> tuple[str, str]:
+    if not isinstance(given, str | os.PathLike) or not given:
+        raise UserError(f"chat_template must be a file or a template's text, got {quote(given)}")
+    if isinstance(given, str) and re.search("{[{%]", given):
+        return given, "chat_template"
+    source, origin = _template_file(Path(given).expanduser())
+    if origin.endswith(".json"):  # as transformers' processors and tokenizers store it
+        source = Fields.read(Path(origin)).string("chat_template")
+    if not re.search("{[{%]", source):
+        raise UserError(f"{origin} has no Jinja tag, so it cannot be a chat template")
+    return source, origin
 
 
 def _default_template(folder: Path, config: Fields) -> tuple[str, str] | None:

@@ -20,6 +20,7 @@ class ChatTemplate:
     def __init__(
         self, source: str, origin: str, variables: Mapping[str, str], disguise: Disguise
     ) -> None:
+        self.source = source
         self.disguise = disguise
         self._origin = origin
         environment = _Sandbox(disguise)

@@ -63,6 +63,7 @@ class Tokenizer:
         """`tool_template`, if there is one, renders the conversations that have tools or calls."""
         self.special_ids = {name: control.token_id for name, control in controls.items()}
         self.eos_token_id = eos_token_id
+        self.template_source = None if chat_template is None else chat_template.source
         self.vocab_size = max([len(vocabulary.tokens) - 1, *self.special_ids.values()]) + 1
         self.longest_token = max(map(len, vocabulary.tokens))  # in bytes
         self._vocabulary = vocabulary

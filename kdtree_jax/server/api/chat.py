@@ -73,13 +73,14 @@ class ChatBody(SamplingBody):
             if isinstance(tool, dict) and (kind := tool.get("type")) not in (None, "function"):
                 raise UserError(f"tool {index} has the type {quote(kind)}; only functions work")
         thinking = self.thinking or Thinking()
+        thinks = thinking.type == "enabled" and self.reasoning_effort != "none"
         keeps = {"preserve_thinking": True} if thinking.keep else {}
         return Conversation(
             messages=self.messages,
             tools=self.tools,
             tool_choice=self.tool_choice,
             parallel_calls=self.parallel_tool_calls,
-            thinking=thinking.type == "enabled" and self.reasoning_effort != "none",
+            thinking=thinks if self.thinking or self.reasoning_effort else None,
             switches=keeps | self.chat_template_kwargs,
             continues=self.continue_final_message,
         )

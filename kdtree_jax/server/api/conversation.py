@@ -19,22 +19,23 @@ class Conversation:
     tools: list[Json] | None = None
     tool_choice: Any = None
     parallel_calls: bool = True
-    thinking: bool = True
+    thinking: bool | None = None  # None if the request does not say
     switches: Json = field(default_factory=dict)  # chat_template_kwargs
     continues: bool = False  # continue_final_message
 
     def request(self, model: ServedModel, **settings: Any) -> Request:
         """`settings` are those of `ServedModel.sampling`."""
         model.require_template()
-        thinks = template_switches(self.thinking, self.switches)["thinking"]
+        switches = self._all_switches(model)
+        thinks = switches["thinking"]
         return model.inputs.chat_request(
             self.messages,
             model.sampling(thinking=thinks, **settings),
-            self.thinking,
+            thinks,
             tools=self.tools or None,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_calls,
-            chat_template_kwargs=self.switches,
+            chat_template_kwargs=switches,
             continue_final_message=self.continues,
         )
 
@@ -42,12 +43,16 @@ class Conversation:
         """The prompt, even if the context cannot hold it."""
         return model.require_template().apply_chat_template(
             self.messages,
-            thinking=self.thinking,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=self.continues,
             tools=self.tools or None,
-            chat_template_kwargs=self.switches,
+            chat_template_kwargs=self._all_switches(model),
         )
+
+    def _all_switches(self, model: ServedModel) -> Json:
+        """The request's own, over the server's defaults."""
+        thinking = model.thinks is not False if self.thinking is None else self.thinking
+        return model.template_defaults | template_switches(thinking, self.switches)
 
 
 def each_object(name: str, items: Any) -> Iterator[Fields]:

@@ -94,7 +94,7 @@ class CountTokensBody(Body):
 
     def _thinks(self, model: ServedModel) -> bool:
         if self.thinking is None:
-            return model.require_template().always_thinks
+            return bool(model.thinks) or model.require_template().always_thinks
         if self.thinking.type == "between_tools":
             return bool(self.tools) or model.require_template().always_thinks
         return self.thinking.type != "disabled"

@@ -100,13 +100,14 @@ class ResponsesBody(Body):
         text = updated.text if "text" in history.settings else self.text
         tool_choice = toolbox.choice(self.tool_choice)
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        keeps = {"preserve_thinking": True} if self.reasoning.context == "all_turns" else {}
+        context = self.reasoning.context
+        keeps = {} if context == "auto" else {"preserve_thinking": context == "all_turns"}
         conversation = Conversation(
             messages=[*system, *turns],
             tools=toolbox.functions(),
             tool_choice=tool_choice,
             parallel_calls=self.parallel_tool_calls,
-            thinking=effort != "none",
+            thinking=None if effort is None else effort != "none",
             switches=keeps | self.chat_template_kwargs,
         )
         request = conversation.request(

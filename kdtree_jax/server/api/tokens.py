@@ -9,7 +9,7 @@ from kdtree_jax.server.api.conversation import Conversation
 from kdtree_jax.server.api.logprobs import Speller
 from kdtree_jax.server.api.reply import Json
 from kdtree_jax.server.model import ServedModel
-from kdtree_jax.text.files import describe_tokenizer
+from kdtree_jax.text.files import read_named_tokens
 from kdtree_jax.text.messages import mend_unicode
 
 
@@ -60,9 +60,11 @@ class DetokenizeBody(Body):
 
 
 def tokenizer_info(model: ServedModel) -> Json:
-    model.inputs.require_tokenizer()
-    described = describe_tokenizer(model.inputs.blueprint.target_source.folder)
-    return {**described, "model_max_length": model.inputs.max_model_len}
+    return {
+        "chat_template": model.inputs.require_tokenizer().template_source,
+        **read_named_tokens(model.inputs.blueprint.target_source.folder),
+        "model_max_length": model.inputs.max_model_len,
+    }
 
 
 def without_leading_ids(model: ServedModel, text: str, ids: list[int]) -> list[int]:
