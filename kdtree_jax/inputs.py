@@ -1,5 +1,6 @@
 """Checks prompts and conversations against the model, and makes requests of them."""
 
+import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,9 @@ from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.text import Tokenizer
 from kdtree_jax.text.continuation import is_continued
 from kdtree_jax.text.files import NO_TOKENIZER
-from kdtree_jax.text.grammar.build import build_grammar
+from kdtree_jax.text.grammar.build import build_grammar, regex_of_choices
+from kdtree_jax.text.grammar.grammar import ANYTHING
+from kdtree_jax.text.grammar.thought_limit import thought_limit
 from kdtree_jax.text.grammar.tool_choice import CallRules, ToolChoice, call_rules
 from kdtree_jax.text.messages import Message, text_messages
 from kdtree_jax.text.tools.allowed import callable_tools
@@ -63,7 +66,7 @@ class InputProcessor:
     ) -> Request:
         self._check_settings(params)
         ids = self.prompt_ids(prompt, params, label, allow_special=allow_special)
-        return self._constrained(Request(ids, params), CallRules())
+        return self.with_thought_limit(self._constrained(Request(ids, params), CallRules()))
 
     def chat_request(
         self,
@@ -86,8 +89,8 @@ class InputProcessor:
         is_begun = is_continued(messages, continue_final_message) and messages[-1]["content"]
         if is_begun and params.constrains_answer:
             raise UserError(
-                "a schema or regex describes a whole answer, so it cannot be used to continue one; "
-                "drop it, or the last turn's text"
+                "a choice, schema or regex describes a whole answer, so it cannot be used to "
+                "continue one; drop it, or the last turn's text"
             )
         tools = check_tools(tools)
         allowed, tool_choice = callable_tools(tools, tool_choice)
@@ -95,7 +98,7 @@ class InputProcessor:
         self._check_settings(params)
         # A template may leave out most of an assistant's turn.
         shown = (message["content"] for message in messages if message["role"] != "assistant")
-        self._refuse_far_too_long(sum(map(len, shown)), label)
+        self._refuse_far_too_long(sum(map(len, shown)), params, label)
         tokenizer = self.require_tokenizer()
         ids = tokenizer.apply_chat_template(
             messages,
@@ -103,7 +106,7 @@ class InputProcessor:
             continue_final_message=continue_final_message,
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
-            context=self.max_model_len,
+            context=self._longest_input(params),
         )
         if tools:
             tokenizer.require_call_format()
@@ -114,7 +117,7 @@ class InputProcessor:
         request = Request(
             self.prompt_ids(ids, params, label), params, chat=True, tools=tuple(allowed)
         )
-        return self._constrained(request, rules)
+        return self.with_thought_limit(self._constrained(request, rules))
 
     def prompt_ids(
         self, prompt: Prompt, params: SamplingParams, label: str, *, allow_special: bool = False
@@ -124,10 +127,21 @@ class InputProcessor:
         if isinstance(prompt, Mapping):
             prompt = _unwrap(prompt, label)
         if isinstance(prompt, str):
-            prompt = self._encode(prompt, label, allow_special)
-        ids = self._checked_ids(prompt, label, generates=params.max_tokens > 0)
+            encoded = self.encode(prompt, params, label, allow_special)
+            prompt = self._truncated(encoded, params, is_text=True)
+        ids = self._checked_ids(prompt, params, label)
         self.blueprint.check_context(min(len(ids) + params.max_tokens, self.max_model_len))
         return ids
+
+    def with_thought_limit(self, request: Request) -> Request:
+        """Puts its thinking budget into its grammar, for its own prompt."""
+        if (budget := request.params.thinking_token_budget) is None:
+            return request
+        tokenizer = self.require_tokenizer()
+        limit = thought_limit(tokenizer, request.prompt_ids, budget, has_tools=bool(request.tools))
+        if limit is None and request.grammar is None:
+            return request
+        return request._replace(grammar=(request.grammar or ANYTHING)._replace(thought_limit=limit))
 
     def _check_settings(self, params: SamplingParams) -> None:
         self._token_ids(params.stop_token_ids, "each of stop_token_ids")
@@ -144,21 +158,24 @@ class InputProcessor:
             return request
         if (compiler := self.blueprint.grammars) is None:
             folder = self.blueprint.target_source.folder
-            raise UserError(f"{folder} {NO_TOKENIZER}, which json_schema and regex need")
+            raise UserError(f"{folder} {NO_TOKENIZER}, which choice, json_schema and regex need")
         if not compiler.stop_token_ids and not params.stop_token_ids:
             raise UserError("this model has no stop token to end an answer; give stop_token_ids")
         grammar = build_grammar(
             compiler,
             json_schema=None if params.json_schema is None else dict(params.json_schema),
-            regex=params.regex,
+            regex=params.regex if params.choice is None else regex_of_choices(params.choice),
             rules=rules,
             samples=params.n,
             chat_ids=request.prompt_ids if request.chat else None,
         )
         return request._replace(grammar=grammar)
 
-    def _encode(self, text: str, label: str, allow_special: bool) -> list[int]:
-        self._refuse_far_too_long(len(text), label)
+    def encode(
+        self, text: str, params: SamplingParams, label: str, allow_special: bool
+    ) -> list[int]:
+        """All of a text's ids, before any truncation."""
+        self._refuse_far_too_long(len(text), params, label)
         tokenizer = self.require_tokenizer()
         if not allow_special and (control := tokenizer.find_control(text)):
             warnings.warn(
@@ -166,15 +183,34 @@ class InputProcessor:
                 "the prompt is already templated, pass allow_special=True (--allow-special)",
                 stacklevel=5,
             )
-        return tokenizer.encode(text, allow_special=allow_special, context=self.max_model_len)
+        context = self._longest_input(params)
+        return tokenizer.encode(text, allow_special=allow_special, context=context)
 
-    def _checked_ids(self, ids: Any, label: str, *, generates: bool) -> list[int]:
+    def _longest_input(self, params: SamplingParams) -> float:
+        return math.inf if params.truncate_prompt_tokens else self.max_model_len
+
+    def _truncated(
+        self, ids: Sequence[int], params: SamplingParams, *, is_text: bool = False
+    ) -> Sequence[int]:
+        """The last ids, as `truncate_prompt_tokens` asks. A text keeps its BOS, as in vLLM."""
+        count = params.truncate_prompt_tokens
+        if count == -1:
+            room = self.max_model_len - params.max_tokens
+            count = room if room > 0 else self.max_model_len - 1
+        if count is None or len(ids) <= count:
+            return ids
+        leading = self.require_tokenizer().encode("")[: count - 1] if is_text else []
+        return [*leading, *ids[len(leading) - count :]]
+
+    def _checked_ids(self, ids: Any, params: SamplingParams, label: str) -> list[int]:
         if hasattr(ids, "__array__"):
             ids = np.asarray(ids).tolist()
         if not isinstance(ids, list | tuple | range):
             raise UserError(f"{label} must be a string or a list of token ids, got {quote(ids)}")
         if not ids:
             raise UserError(f"{label} is empty; give at least one token")
+        ids = self._truncated(ids, params)
+        generates = params.max_tokens > 0
         if len(ids) + generates > (context := self.max_model_len):
             problem = "leaves no room for output in" if generates else "is more than"
             raise PromptTooLongError(
@@ -183,9 +219,9 @@ class InputProcessor:
             )
         return self._token_ids(ids, f"each token id of {label}")
 
-    def _refuse_far_too_long(self, characters: int, label: str) -> None:
+    def _refuse_far_too_long(self, characters: int, params: SamplingParams, label: str) -> None:
         """Spares the time that it takes to encode a huge text."""
-        context = self.max_model_len
+        context = self._longest_input(params)
         if characters > context * self.require_tokenizer().longest_token:
             raise PromptTooLongError(
                 f"{label} has {characters:,} characters, more than the context of {context} tokens "

@@ -21,12 +21,10 @@ _NEUTRAL: dict[str, Sequence[Any]] = {
     **dict.fromkeys(["no_repeat_ngram_size", "diversity_penalty", "penalty_alpha"], (0,)),
     **dict.fromkeys(["dry_multiplier", "xtc_probability", "dynatemp_range"], (0,)),
     **dict.fromkeys(["echo", "stream", "use_beam_search", "return_full_text"], (False,)),
-    **dict.fromkeys(["include_stop_str_in_output", "no_stop_trim", "token_healing"], (False,)),
-    **dict.fromkeys(["add_special_tokens", "return_hidden_states"], (False,)),
+    **dict.fromkeys(["add_special_tokens", "return_hidden_states", "token_healing"], (False,)),
     **dict.fromkeys(["skip_special_tokens", "spaces_between_special_tokens"], (False, True)),
     **dict.fromkeys(["detokenize", "add_generation_prompt"], (True,)),
-    "truncate_prompt_tokens": (),
-    "thinking_token_budget": (),
+    "truncation_side": ("left",),
     **dict.fromkeys(["bad_words", "bad_words_ids", "force_words_ids", "allowed_token_ids"], ()),
     **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "forced_eos_token_id"], ()),
     **dict.fromkeys(["logits_processors", "custom_logit_processor", "stop_regex"], ()),
@@ -43,11 +41,11 @@ _MEANT = {
     **dict.fromkeys(["temp", "do_sample"], "temperature"),
     **dict.fromkeys(["sampling_seed", "random_seed"], "seed"),
     **dict.fromkeys(["return_logprob", "top_logprobs_num", "n_probs"], "logprobs"),
-    **dict.fromkeys(["guided_choice", "guided_decoding"], "regex or json_schema"),
     **dict.fromkeys(["system", "system_prompt"], "a system turn in messages"),
     **dict.fromkeys(["enable_thinking", "reasoning_effort", "no_thinking"], "chat_template_kwargs"),
     **dict.fromkeys(["allow_special", "ignore_chat_template"], "the flag of that name"),
     **dict.fromkeys(["sampling_params", "generation_config"], "its settings at the top level"),
+    "guided_decoding": "choice, regex or json_schema",
     "repeat_penalty": "repetition_penalty",
     "eos_token_id": "stop_token_ids",
     "sequence_bias": "logit_bias",
@@ -97,7 +95,8 @@ def _meant(key: str, value: Any, ours: tuple[str, ...]) -> str | None:
 @lru_cache  # every entry of a file has much the same keys
 def _spelled_like(key: str, ours: tuple[str, ...]) -> str | None:
     exact = {_letters(other): meant for other, meant in _MEANT.items()}
-    spellings = {_letters(each): each for each in ours}
+    # Data sets are full of `choices`, `choice_a` and the like.
+    spellings = {_letters(each): each for each in ours if each != "choice"}
     close = difflib.get_close_matches(_letters(key), spellings, n=1, cutoff=0.82)
     return exact.get(_letters(key)) or (spellings[close[0]] if close else None)
 

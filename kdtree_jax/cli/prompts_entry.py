@@ -25,8 +25,10 @@ _SYNONYMS = {
     "num_return_sequences": "n",
     "guided_json": "json_schema",
     "guided_regex": "regex",
+    "guided_choice": "choice",
+    "no_stop_trim": "include_stop_str_in_output",
 }
-_STRUCTURED_OUTPUTS = {"json": "json_schema", "regex": "regex"}
+_STRUCTURED_OUTPUTS = {"json": "json_schema", "regex": "regex", "choice": "choice"}
 _CONSTRAINTS = "response_format", "structured_outputs", "guided_json", "guided_regex"
 KEYS = [
     *PROMPT_TYPES,
@@ -159,7 +161,8 @@ def _structured_outputs(section: Any) -> Iterator[tuple[str, Any]]:
         elif key == "json_object" and value is True:
             yield "response_format", {"type": key}
         elif value:
-            raise UserError(f"structured_outputs has {quote(key)}; only json and regex are taken")
+            taken = "only json, regex and choice are taken"
+            raise UserError(f"structured_outputs has {quote(key)}; {taken}")
 
 
 def _whole(value: Any) -> Any:

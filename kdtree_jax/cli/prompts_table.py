@@ -21,7 +21,7 @@ _HEADER_WITHIN = 20  # rows
 _TEXT_COLUMNS = "prompt", "id", "regex", "guided_regex", "cache_salt"
 _INTEGER_COLUMNS = (
     *("max_tokens", "max_completion_tokens", "min_tokens", "top_k", "seed"),
-    *("n", "num_return_sequences"),
+    *("n", "num_return_sequences", "thinking_token_budget", "truncate_prompt_tokens"),
 )
 # Not 1.000, which may be a thousand, nor 1.23457E+11, which has lost digits.
 _INTEGER = re.compile(r"-?\d+(\.00?)?")

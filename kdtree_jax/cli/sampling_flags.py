@@ -30,6 +30,10 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--cache-salt", help="requests share cached pages only under the same salt")
     add("--json-schema", type=json_object, metavar="JSON", help="the answer is JSON that fits this")
     add("--regex", help="the answer matches this, as a whole")
+    add("--choice", action="append", metavar="TEXT", help="the answer is one of these; repeat it")
+    add("--thinking-token-budget", type=int, metavar="N", help="close a thought at this length")
+    add("--include-stop-str-in-output", action="store_true", help="keep the stop string's text")
+    add("--truncate-prompt-tokens", type=int, metavar="N", help="keep the prompt's last N tokens")
 
 
 def json_object(text: str) -> Any:

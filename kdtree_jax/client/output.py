@@ -1,6 +1,7 @@
 """One request's result, put together from the engine's deltas in the caller's own thread."""
 
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,11 @@ class OutputProcessor:
                 request.prompt_ids,
                 chat=request.chat,
                 tools=request.tools,
+                keeps_stop=params.include_stop_str_in_output,
             )
+        self._shown_stop_ids: set[int] = set()  # any other stop token is no part of the text
+        if tokenizer is not None and params.include_stop_str_in_output:
+            self._shown_stop_ids = set(filterfalse(tokenizer.is_control, params.stop_token_ids))
 
     @property
     def first_sample(self) -> "OutputProcessor":
@@ -126,7 +131,8 @@ class OutputProcessor:
         kept = len(delta.token_ids)
         if (transcript := self.transcript) is None:
             return kept
-        shown = kept - (delta.finish_reason == "stop")  # a stop token is no part of the text
+        hides = delta.finish_reason == "stop" and delta.token_ids[-1] not in self._shown_stop_ids
+        shown = kept - hides
         early = min(max(self.request.params.min_tokens - len(self.token_ids), 0), shown)
         if early:
             transcript.extend_unstopped(delta.token_ids[:early])

@@ -7,21 +7,23 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import UInt32
 
 from kdtree_jax.decode import setting_checks as checks
+from kdtree_jax.decode.seeds import require_seed, seed_words
 from kdtree_jax.decode.setting_checks import INT32_MAX, require_number
 from kdtree_jax.errors import UserError, require_bool, require_int
 
 MAX_SAMPLES = 1024
 _LARGE = 1e6  # scaling a logit by this, or by its inverse, cannot overflow float32
+_CONSTRAINTS = "json_schema", "regex", "choice"
 # Under jit these are arrays, as is the seed. The rest are static.
 _NUMBERS = (
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "stop_token_ids", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens"),
 )
 _STATIC = (
-    *("stop", "logprobs", "prompt_logprobs", "n", "cache_salt", "regex"),
+    *("stop", "logprobs", "prompt_logprobs", "n", "cache_salt", "regex", "choice"),
+    *("include_stop_str_in_output", "truncate_prompt_tokens", "thinking_token_budget"),
     *("_lacks_seed", "_edits_logits", "_top_logprobs", "_schema_text"),
 )
 
@@ -38,7 +40,8 @@ class SamplingParams:
             only the likeliest.
         top_k: keep this many of the likeliest tokens. 0 or -1 keeps all.
         min_p: keep the tokens that are at least this share as likely as the likeliest.
-        seed: makes the draws repeatable. The pure functions need one to sample.
+        seed: makes the draws repeatable. The pure functions need one to sample. It is an integer
+            or a JAX key, and may be traced.
         stop: strings that end the output and are left out of its text. Not for the pure functions.
         stop_token_ids: ids that end the output, besides the model's own.
         ignore_eos: go on past the model's own stop ids.
@@ -54,6 +57,12 @@ class SamplingParams:
         cache_salt: requests share cached pages only under the same salt.
         json_schema: the answer is JSON that fits this schema. A chat's reasoning is left free.
         regex: the answer matches this, as a whole.
+        choice: the answer is one of these strings.
+        thinking_token_budget: a thought that has this many tokens is closed, and the answer
+            follows. None or -1 sets no limit.
+        include_stop_str_in_output: the text ends with the stop string, not before it.
+        truncate_prompt_tokens: keep only the prompt's last so many tokens. -1 keeps as many as
+            leave room for `max_tokens`.
     """
 
     max_tokens: int | Any = 256  # None is taken too, and kept as the largest int32
@@ -61,7 +70,7 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = 0
     min_p: float = 0.0
-    seed: int | None = None
+    seed: int | Any = None
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
@@ -76,6 +85,10 @@ class SamplingParams:
     cache_salt: str | None = None
     json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
     regex: str | None = None
+    choice: Sequence[str] | None = None
+    thinking_token_budget: int | None = None
+    include_stop_str_in_output: bool = False
+    truncate_prompt_tokens: int | None = None
 
     def __post_init__(self) -> None:
         scores = checks.require_logprobs("prompt_logprobs", self.prompt_logprobs)
@@ -88,7 +101,7 @@ class SamplingParams:
             top_p=require_number("top_p", self.top_p, 0, 1),
             top_k=checks.require_top_k(self.top_k),
             min_p=require_number("min_p", self.min_p, 0, 1),
-            seed=None if self.seed is None else require_int("seed", self.seed, 0, 2**64 - 1),
+            seed=require_seed(self.seed),
             stop=checks.require_stops(self.stop),
             stop_token_ids=checks.require_stop_ids(self.stop_token_ids),
             ignore_eos=require_bool("ignore_eos", self.ignore_eos),
@@ -104,13 +117,20 @@ class SamplingParams:
             min_tokens=require_int("min_tokens", self.min_tokens, 0, max_tokens),
             cache_salt=checks.require_salt(self.cache_salt),
             regex=checks.require_regex(self.regex),
+            choice=checks.require_choices(self.choice),
+            thinking_token_budget=checks.require_thinking_budget(self.thinking_token_budget),
+            include_stop_str_in_output=require_bool(
+                "include_stop_str_in_output", self.include_stop_str_in_output
+            ),
+            truncate_prompt_tokens=checks.require_truncation(self.truncate_prompt_tokens),
             _schema_text=checks.require_schema(self.json_schema),  # jit needs it hashable
         )
         self._copy_schema()
-        if self.json_schema is not None and self.regex is not None:
-            raise UserError("json_schema and regex cannot both be set; give one")
-        if self.ignore_eos and self.constrains_answer:
-            raise UserError("ignore_eos would run past the end of a json_schema or regex; drop it")
+        constraints = [name for name in _CONSTRAINTS if vars(self)[name] is not None]
+        if len(constraints) > 1:
+            raise UserError(f"{constraints[0]} and {constraints[1]} cannot both be set; give one")
+        if self.ignore_eos and constraints:
+            raise UserError(f"ignore_eos would run past the end of a {constraints[0]}; drop it")
         # Under jit the numbers are tracers, so what depends on their values is settled here.
         penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1
         vars(self).update(
@@ -124,7 +144,7 @@ class SamplingParams:
 
     @property
     def constrains_answer(self) -> bool:
-        return self.json_schema is not None or self.regex is not None
+        return any(vars(self)[name] is not None for name in _CONSTRAINTS)
 
     @property
     def edits_logits(self) -> bool:
@@ -182,8 +202,9 @@ class SamplingParams:
             "prompt_logprobs": self.prompt_logprobs,
             "n above 1": self.n > 1,
             "cache_salt": self.cache_salt,
-            "json_schema": self.json_schema is not None,
-            "regex": self.regex is not None,
+            **{name: vars(self)[name] is not None for name in _CONSTRAINTS},
+            "thinking_token_budget": self.thinking_token_budget is not None,
+            "truncate_prompt_tokens": self.truncate_prompt_tokens,
         }
         for name, is_set in needs_a_host.items():
             if is_set:
@@ -193,11 +214,6 @@ class SamplingParams:
 
 
 Sampling = SamplingParams | Sequence[SamplingParams]
-
-
-def seed_words(seed: int) -> UInt32[np.ndarray, "2"]:
-    """JAX has no 64-bit integers unless x64 is on."""
-    return np.array([seed & 0xFFFFFFFF, seed >> 32], np.uint32)
 
 
 def one_for_each(sampling: Sampling | None, count: int) -> list[SamplingParams]:

@@ -15,6 +15,7 @@ MAX_STOP_IDS = 1024
 MAX_SALT_LENGTH = 1024  # characters
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 1024
+MAX_CHOICE_CHARACTERS = 100_000  # all together
 _MAX_BIAS = 100
 
 
@@ -86,6 +87,35 @@ def require_regex(value: Any) -> str | None:
     if value and re.search("[\ud800-\udfff]", value):
         raise UserError(f"regex holds half of a character (a lone surrogate): {quote(value)}")
     return value
+
+
+def require_choices(value: Any) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    choices = _as_tuple("choice", value)
+    if not choices or not all(isinstance(each, str) and each for each in choices):
+        raise UserError(f"choice must be a list of non-empty strings, got {quote(value)}")
+    if (size := sum(map(len, choices))) > MAX_CHOICE_CHARACTERS:
+        raise UserError(
+            f"choice has {size:,} characters, and the limit is {MAX_CHOICE_CHARACTERS:,}"
+        )
+    if re.search("[\ud800-\udfff]", "".join(choices)):
+        raise UserError(f"choice holds half of a character (a lone surrogate): {quote(value)}")
+    return tuple(map(str, choices))
+
+
+def require_thinking_budget(value: Any, name: str = "thinking_token_budget") -> int | None:
+    """vLLM lifts the limit with -1."""
+    budget = -1 if value is None else require_int(name, value, -1, INT32_MAX)
+    return None if budget == -1 else budget
+
+
+def require_truncation(value: Any) -> int | None:
+    if value is None:
+        return None
+    if count := require_int("truncate_prompt_tokens", value, -1, INT32_MAX):
+        return count
+    raise UserError("truncate_prompt_tokens is 0, which would leave no prompt; drop it")
 
 
 def require_schema(value: Any) -> str:

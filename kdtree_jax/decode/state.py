@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32, Shaped
 
-from kdtree_jax.decode.sampling_params import SamplingParams, seed_words
+from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.decode.seeds import seed_words
 from kdtree_jax.decode.weights import Caches, Weights
 from kdtree_jax.errors import UserError
 from kdtree_jax.layers.sampler import Sampler

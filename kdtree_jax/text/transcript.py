@@ -28,6 +28,7 @@ class Transcript:
         prompt_ids: the tokens before the output.
         chat: whether a chat template made the prompt. Only a chat has reasoning.
         tools: those that may be called. With none, a chat's call markers are dropped.
+        keeps_stop: whether the text includes the stop string that ends it.
     """
 
     def __init__(
@@ -38,10 +39,11 @@ class Transcript:
         *,
         chat: bool = False,
         tools: Sequence[Tool] = (),
+        keeps_stop: bool = False,
     ) -> None:
         self.reasoning_tokens = 0  # with the think tokens that the model wrote
         self._detokenizer = Detokenizer(tokenizer, prompt_ids)
-        self._stop_filter = StopFilter(stops)
+        self._stop_filter = StopFilter(stops, keeps_stop=keeps_stop)
         self._has_stops = bool(stops)
         self._reasoning = _Stream[str]()
         self._text = _Stream[str]()
@@ -115,7 +117,7 @@ class Transcript:
         self._text.items.append(self._stop_filter.flush())
 
     def take(self) -> Piece:
-        """What has become final since the last call. No part of a stop string ever is."""
+        """What has become final since the last call. What may start a stop string has not."""
         reasoning = "".join(self._reasoning.take())
         return Piece(reasoning, "".join(self._text.take()), tuple(self._calls.take()))
 

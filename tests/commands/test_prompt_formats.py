@@ -128,11 +128,12 @@ def test_a_near_miss_of_a_setting_is_an_error(key, read):
         {"useBeamSearch": True},
         {"no_repeat_ngram_size": 2},
         {"allowed_token_ids": [1]},
-        {"truncate_prompt_tokens": 5},
+        {"truncation_side": "right"},
+        {"thinking_budget": 5},
         {"add_generation_prompt": False},
         {"multi_modal_data": {"image": "a.png"}},
-        {"guided_choice": ["yes", "no"]},
-        {"structured_outputs": {"choice": ["yes", "no"]}},
+        {"choice": "B"},
+        {"structured_outputs": {"grammar": 'root ::= "a"'}},
         {"structured_output": {"regex": "a"}},
         {"grammar": 'root ::= "a"'},
         {"thinking": False},
@@ -155,6 +156,10 @@ def test_another_engines_setting_is_refused_by_name(field, read):
         ({"structured_outputs": {"regex": "a+", "choice": None}}, {"regex": "a+"}),
         ({"structured_outputs": {"json_object": True}}, {"json_schema": {"type": "object"}}),
         ({"num_return_sequences": 3}, {"n": 3}),
+        ({"guided_choice": ["yes", "no"]}, {"choice": ["yes", "no"]}),
+        ({"structured_outputs": {"choice": ["yes", "no"]}}, {"choice": ["yes", "no"]}),
+        ({"no_stop_trim": True}, {"include_stop_str_in_output": True}),
+        ({"thinking_token_budget": 5.0}, {"thinking_token_budget": 5}),
     ],
 )
 def test_another_engines_name_for_our_setting_is_obeyed(field, settings, read):
@@ -164,6 +169,7 @@ def test_another_engines_name_for_our_setting_is_obeyed(field, settings, read):
 
 def test_other_fields_pass_through(read):
     names = "answer topic step speed prompt_id task_id idx type level source num_tokens"
+    names += " choices choice_a choice1 prompt_tokens thinking_tokens"
     extra = dict.fromkeys(names.split(), 1) | {"notes": None, "thinking": "Hm", "grammar": 4}
     extra |= {"options": {"A": "yes"}, "bad_words": [], "num_beams": 1.0}
     [entry] = read("a.jsonl", json.dumps({"prompt": "a", "best_of": 1} | extra))

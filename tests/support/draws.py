@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from kdtree_jax.decode.sampling_params import seed_words
+from kdtree_jax.decode.seeds import seed_words
 from kdtree_jax.layers.sampler import gumbel_noise
 from tests.support import toy
 

@@ -1,6 +1,7 @@
 """Makes a request's grammar from its schema, its regex and its tools."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from kdtree_jax.text.grammar.limits import (
     MAX_CHARACTERS,
     SECONDS_FOR_SAMPLES,
 )
+from kdtree_jax.text.grammar.thought_limit import ends_in
 from kdtree_jax.text.grammar.tool_choice import CallRules
 from kdtree_jax.text.grammar.workers import write_in_worker
 from kdtree_jax.text.tokenizer import END_THINK, THINK, Tokenizer
@@ -56,6 +58,14 @@ def build_grammar(
     written = write_in_worker(Job(frame.lark, schemas, regex, has_text))
     _require_few_samples(samples, written.compile_seconds)
     return frame._replace(lark=written.lark, counts_characters=written.counts_characters)
+
+
+def regex_of_choices(choices: Sequence[str]) -> str:
+    def escape(character: re.Match[str]) -> str:
+        return f"\\x{ord(character[0]):02x}"
+
+    # Only ASCII has a meaning in a regex.
+    return "|".join(re.sub(r"(?!\w)[\x00-\x7f]", escape, choice) for choice in choices)
 
 
 def _require_small(parts: list[Any]) -> None:
@@ -129,12 +139,7 @@ def _thought(tokenizer: Tokenizer, chat_ids: Sequence[int] | None) -> _Thought |
     """Follows `Transcript`: a thought is open already, or may open with the first token."""
     opener = tokenizer.special_ids.get(THINK)
     closer = tokenizer.special_ids.get(END_THINK)
-    if (
-        chat_ids is None
-        or opener is None
-        or closer is None
-        or _ends_in(tokenizer, chat_ids, closer)
-    ):
+    if chat_ids is None or opener is None or closer is None or ends_in(tokenizer, chat_ids, closer):
         return None
     return _Thought(opener, closer, tokenizer.ends_in_open_thought(chat_ids))
 
@@ -146,9 +151,3 @@ def _call_ends_thought(tokenizer: Tokenizer, rules: CallRules) -> bool:
 def _markers(tokenizer: Tokenizer, rules: CallRules) -> list[int]:
     markers = tokenizer.require_call_format().markers if rules.has_tools else ()
     return sorted(tokenizer.special_ids[marker.name] for marker in markers)
-
-
-def _ends_in(tokenizer: Tokenizer, token_ids: Sequence[int], last: int) -> bool:
-    """White space aside."""
-    visible = (i for i in reversed(token_ids) if not tokenizer.token_bytes(i).isspace())
-    return next(visible, None) == last

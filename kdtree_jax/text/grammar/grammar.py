@@ -9,6 +9,13 @@ from jaxtyping import UInt8
 Mask = UInt8[np.ndarray, "bytes"]  # token i is allowed if bit i % 8 of byte i // 8 is set
 
 
+class ThoughtLimit(NamedTuple):
+    length: int  # of the output. If it is still thinking then, only the closer may come next
+    closer: int
+    opener: int | None  # opens the thought if it comes first. None: the prompt has opened it
+    enders: Sequence[int]  # the closer, and any other token that ends a thought
+
+
 class Grammar(NamedTuple):
     """A Lark grammar with holes. A hole is a free span, such as a thought, which Lark never sees.
 
@@ -25,6 +32,10 @@ class Grammar(NamedTuple):
     counts_characters: bool = False  # whether it has strings for `counted_strings.py`
     seal_opener: int | None = None  # opens the sealed thought if it comes first. None: it is open
     seal_closer: int | None = None  # None: there is no sealed thought
+    thought_limit: ThoughtLimit | None = None  # on other hosts it is a list
+
+
+ANYTHING = Grammar('start: ""', starts_free=True)
 
 
 class GrammarError(RuntimeError):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kdtree_jax.text.grammar.compiler import GrammarCompiler
-from kdtree_jax.text.grammar.grammar import Grammar, Mask, mask_bytes
+from kdtree_jax.text.grammar.grammar import Grammar, Mask, ThoughtLimit, mask_bytes
 
 
 class _Place(NamedTuple):
@@ -17,6 +17,7 @@ class _Place(NamedTuple):
     free: bool  # in a free span
     ended: bool = False  # past a stop token, as with ignore_eos, where anything goes
     sealed: bool = False  # in a sealed thought
+    thinking: bool = False  # in a thought that has a limit
 
 
 class Matcher:
@@ -49,7 +50,11 @@ class Matcher:
         self._free_mask = ~self._mask_of({*self._steering, self._end_id})
         self._other_mask = ~self._mask_of({*self._stops, self._end_id})
         sealed = grammar.seal_closer is not None and grammar.seal_opener is None
-        self._place = _Place(0, 0, grammar.starts_free, sealed=sealed)
+        self._limit = limit = grammar.thought_limit and ThoughtLimit(*grammar.thought_limit)
+        thinking = limit is not None and limit.opener is None
+        self._place = _Place(0, 0, grammar.starts_free, sealed=sealed, thinking=thinking)
+        # At these lengths of the output a mask changes, though the grammar stands still.
+        self._turning_points = {min_tokens, limit.length} if limit else {min_tokens}
 
     @property
     def length(self) -> int:
@@ -86,7 +91,7 @@ class Matcher:
                     continue
                 self._roll_back(place.consumed - parent.consumed)
                 place = self._after(parent, token_ids[node])
-                if place[1:] != parent[1:] or place.length == self._min_tokens:
+                if place[1:] != parent[1:] or place.length in self._turning_points:
                     mask = self._mask(place)
                 yield node, mask
                 waiting += [(child, place, mask) for child in reversed(children[node])]
@@ -94,6 +99,13 @@ class Matcher:
             self._roll_back(place.consumed - root.consumed)
 
     def _after(self, place: _Place, token_id: int) -> _Place:
+        after = self._in_the_grammar_after(place, token_id)
+        if (limit := self._limit) is None:
+            return after
+        opens = place.length == 0 and token_id == limit.opener
+        return after._replace(thinking=(place.thinking or opens) and token_id not in limit.enders)
+
+    def _in_the_grammar_after(self, place: _Place, token_id: int) -> _Place:
         length = place.length + 1
         if place.ended or token_id in self._stops:
             return _Place(length, place.consumed, place.free, ended=True)
@@ -115,6 +127,14 @@ class Matcher:
 
     def _mask(self, place: _Place) -> Mask:
         """The parser must be at `place`."""
+        mask = self._grammar_mask(place)
+        limit = self._limit
+        if limit is None or not place.thinking or place.length < limit.length:
+            return mask
+        # A schema on a prompt that is no chat covers the whole output, and leaves no thought.
+        return self._mask_of({limit.closer}) if allows(mask, limit.closer) else mask
+
+    def _grammar_mask(self, place: _Place) -> Mask:
         if place.ended:
             mask = self._other_mask
             return mask if place.length < self._min_tokens else mask | self._stop_mask
