@@ -178,18 +178,39 @@ class LLM:
         return (event for event in self._client.stream([request]) if isinstance(event, Piece))
 
     def update_weights(
-        self, source: WeightSource | None = None, *, draft: WeightSource | None = None
+        self,
+        source: WeightSource | None = None,
+        *,
+        draft: WeightSource | None = None,
+        version: str | None = None,
     ) -> None:
         """Replaces weights of the target, the drafter or both, and empties the prefix cache.
 
-        It waits for the requests that are under way. If it fails midway, requests are refused until
-        another update has replaced all that this one meant to.
+        It waits for the requests that are under way, unless they are paused. If it fails midway,
+        requests are refused until another update has replaced all that this one meant to.
 
         Args:
             source, draft: a folder, or a mapping from some of the model's Hugging Face tensor
                 names to numpy, JAX or PyTorch arrays.
+            version: the new weights' name in `Completion.weight_versions`. By default it is the
+                count of the target's updates.
         """
-        self._client.weight_updates.update(source, draft)
+        updates = self._client.weight_updates
+        updates.apply(updates.open(source, draft, version)).result()
+
+    def pause(self, mode: str = "keep") -> None:
+        """Returns once the devices are at rest. Other threads' later calls wait for `resume`.
+
+        Args:
+            mode: for the requests that are under way. "keep" holds them, and they go on after
+                `resume`, with the weights of that time. "wait" lets them finish first. "abort"
+                ends them with what they have, and the `finish_reason` "abort".
+        """
+        self._client.engine.pause(mode).result()
+
+    def resume(self) -> None:
+        """Ends a pause. After an update that failed midway it raises, and the pause goes on."""
+        self._client.engine.resume().result()
 
     def warm_up(self) -> None:
         """Compiles and runs every program that requests can need, so that none waits later."""
@@ -197,7 +218,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> None:
         """Waits for the requests that are under way, and then forgets every cached page."""
-        self._client.engine.reset_prefix_cache()
+        self._client.engine.reset_prefix_cache().result()
 
     def close(self) -> None:
         """Ends unfinished requests with an error, and frees the devices' memory."""

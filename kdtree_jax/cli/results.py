@@ -71,7 +71,9 @@ def json_line(completion: Completion) -> str:
 def as_record(result: Result) -> dict[str, Any]:
     if isinstance(result, BaseException):
         return {"error": str(result)}
-    return {key: value for key, value in asdict(result).items() if value or key not in _OPTIONAL}
+    record = asdict(result)
+    del record["weight_versions"]  # a command never changes the weights
+    return {key: value for key, value in record.items() if value or key not in _OPTIONAL}
 
 
 def finite(value: Any) -> Any:

@@ -30,6 +30,7 @@ class AsyncSubmission(Submission):
 
         call = Call(engine, self._deliver, on_every_host=False, tenant=tenant)
         super().__init__(call, observe_or_fail)
+        self._ledger = engine.loop.ledger
         self._failure: BaseException | None = None
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
@@ -51,6 +52,12 @@ class AsyncSubmission(Submission):
     async def finish(self) -> None:
         while not self.has_finished():
             await self.wait()
+
+    def cut_short(self) -> None:
+        """Ends the unfinished outputs with what they have, and the reason "abort"."""
+        self._call.close()
+        self._deliveries.append(list(map(self._ledger.cut_short, self.unfinished)))
+        self._read()
 
     def close(self) -> None:
         """Aborts the unfinished outputs."""

@@ -21,10 +21,19 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class WeightSpan:
+    """The target's weights of this version chose `token_ids[start:end]`."""
+
+    version: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
 class Completion:
     text: str | None  # None if the model has no tokenizer
     token_ids: list[int]  # new tokens only; a stop token is the last id, but is not in `text`
-    finish_reason: str  # "stop", "length" or "tool_calls"
+    finish_reason: str  # "stop", "length", "tool_calls" or "abort"
     logprobs: list[float] | None  # if asked for: the target's, one an id, before any setting
     reasoning: str | None  # from a chat with thinking on
     stats: Stats
@@ -33,6 +42,8 @@ class Completion:
     # One for each prompt token. The first is None, since nothing predicts it.
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    # More than one if the weights were updated while it was paused.
+    weight_versions: list[WeightSpan] = field(default_factory=list)
 
 
 # A request's own failure is a result too, so that it costs no other.

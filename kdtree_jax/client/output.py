@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kdtree_jax.client.completion import Completion, Result, Stats
+from kdtree_jax.client.completion import Completion, Result, Stats, WeightSpan
 from kdtree_jax.engine.delta import Delta
 from kdtree_jax.engine.request import Request
 from kdtree_jax.layers.embed_head import Scores
@@ -20,6 +20,8 @@ class ScoreLists:
     def __init__(self, alternatives: int, *, first_is_unscored: bool = False) -> None:
         self.logprobs: list[Any] = [None] * first_is_unscored
         self.top: list[Any] = [None] * first_is_unscored
+        # From 1, for the likeliest. None for a token that is not among those that the device gave.
+        self.ranks: list[int | None] = [None] * first_is_unscored
         self._alternatives = alternatives
 
     def extend(self, scores: Scores, tokens: int | None = None) -> None:
@@ -30,6 +32,15 @@ class ScoreLists:
                 for array in (scores.top_ids, scores.top_logprobs)
             )
             self.top += map(dict, map(zip, ids, values))
+
+    def extend_ranks(self, scores: Scores) -> None:
+        better = np.asarray(scores.top_logprobs) > np.asarray(scores.logprobs)[:, None]
+        self.ranks += np.where(better.all(1), None, better.sum(1) + 1).tolist()
+
+    def pad(self, tokens: int) -> None:
+        """For a prompt that was cut short before all of it was scored."""
+        for values in (self.logprobs, self.ranks, *([self.top] if self._alternatives else [])):
+            values.extend([None] * (tokens - len(values)))
 
 
 class OutputProcessor:
@@ -53,6 +64,7 @@ class OutputProcessor:
         self._tokens_from_rounds = 0
         self._round_seconds = 0.0
         self._first = first
+        self._version_starts: list[tuple[str, int]] = []
         self.transcript: Transcript | None = None
         if tokenizer is not None:
             self.transcript = Transcript(
@@ -79,12 +91,26 @@ class OutputProcessor:
             return self.finish_reason
         return self.transcript.finish_reason(self.finish_reason)
 
+    @property
+    def weight_versions(self) -> list[WeightSpan]:
+        ends = [*(start for _, start in self._version_starts[1:]), len(self.token_ids)]
+        return [
+            WeightSpan(*each, end) for each, end in zip(self._version_starts, ends, strict=False)
+        ]
+
     def add(self, delta: Delta) -> int:
         """Returns how many of its tokens count. Those after a stop string do not."""
         if delta.prompt_scores is not None:
             self.prompt_scores.extend(delta.prompt_scores)
+            self.prompt_scores.extend_ranks(delta.prompt_scores)
             return 0
-        self.latest = delta
+        if delta.finish_reason != "abort":
+            self.latest = delta
+        elif self.request.params.prompt_logprobs:
+            self.prompt_scores.pad(len(self.request.prompt_ids))
+        starts = self._version_starts
+        if not starts or (delta.token_ids and starts[-1][0] != delta.weight_version):
+            starts.append((delta.weight_version, len(self.token_ids)))
         self.started |= bool(delta.token_ids or delta.finish_reason)
         self.finish_reason = delta.finish_reason
         self.error = delta.error
@@ -124,6 +150,7 @@ class OutputProcessor:
             top_logprobs=self.scores.top if params.top_logprobs else None,
             prompt_logprobs=first.prompt_scores.logprobs if params.prompt_logprobs else None,
             prompt_top_logprobs=first.prompt_scores.top if params.prompt_top_logprobs else None,
+            weight_versions=self.weight_versions,
         )
 
     def _read_text(self, delta: Delta) -> int:
@@ -146,10 +173,11 @@ class OutputProcessor:
         return kept
 
     def _stats(self, compile_seconds: float, backends: dict[str, str]) -> Stats:
+        prefill_seconds = self.latest.prefill_seconds  # 0 if it was cut short before any token
         return Stats(
             rounds=self.rounds,
             acceptance_length=self._tokens_from_rounds / self.rounds if self.rounds else None,
-            prompt_tps=len(self.request.prompt_ids) / self.latest.prefill_seconds,
+            prompt_tps=len(self.request.prompt_ids) / prefill_seconds if prefill_seconds else 0.0,
             generation_tps=self._tokens_from_rounds / self._round_seconds if self.rounds else None,
             compile_seconds=compile_seconds,
             kernel_backend=dict(backends),

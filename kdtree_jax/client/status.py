@@ -12,6 +12,9 @@ class EngineStatus(NamedTuple):
     prefill_tokens: int  # computed since the start
     is_stepping: bool  # it has work, and is not compiling
     failure: BaseException | None  # that ended it
+    refusal: Exception | None  # why it takes no request: an update has failed midway
+    is_paused: bool
+    weight_version: str
 
     @classmethod
     def of(cls, engine: Engine) -> "EngineStatus":
@@ -25,6 +28,9 @@ class EngineStatus(NamedTuple):
             waiting=max(sum(map(len, calls)) - running, 0),
             cache_usage=1 - scheduler.pool.free / scheduler.pool.size,
             prefill_tokens=loop.counters.prefill_tokens,
-            is_stepping=not (loop.idle or loop.runner.compiling),
+            is_stepping=not (loop.at_rest or loop.runner.compiling),
             failure=engine.inbox.failure,
+            refusal=loop.refusal,
+            is_paused=loop.paused,
+            weight_version=loop.ledger.weight_version,
         )

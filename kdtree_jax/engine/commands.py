@@ -1,5 +1,6 @@
 """What callers put in the engine's inbox, and how process 0 passes it on to other hosts."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import groupby
 from operator import itemgetter
@@ -9,6 +10,7 @@ from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.text.grammar.grammar import Grammar
 
 Submitted = tuple[list[int], SamplingParams, Grammar | None]
+PAUSE_MODES = "keep", "wait", "abort"
 
 
 class Submit(NamedTuple):
@@ -26,14 +28,27 @@ class RunTask(NamedTuple):
     """Runs a function in the engine thread, after earlier requests and before later ones."""
 
     caller: int
+    name: str | None = None  # of a task that every host has. None: it is in the caller's outbox
+    arguments: Sequence[Any] = ()  # for a named one, as JSON
+
+
+class Pause(NamedTuple):
+    """No step runs from here until `Resume`."""
+
+    caller: int
+    mode: str  # what becomes of the unfinished requests: one of PAUSE_MODES
+
+
+class Resume(NamedTuple):
+    caller: int
 
 
 class Stop(NamedTuple):
     pass
 
 
-Command = Submit | Abort | RunTask | Stop
-_KINDS = {kind.__name__: kind for kind in (Submit, Abort, RunTask, Stop)}
+Command = Submit | Abort | RunTask | Pause | Resume | Stop
+_KINDS = {kind.__name__: kind for kind in (Submit, Abort, RunTask, Pause, Resume, Stop)}
 
 
 def to_json(commands: list[Command]) -> list[Any]:

@@ -18,8 +18,9 @@ class Delta(NamedTuple):
     token_ids: Sequence[int] = ()
     scores: Scores | None = None  # of those tokens, if asked for. Its arrays are numpy's
     prompt_scores: Scores | None = None  # of the prompt's next few tokens, from its second on
-    finish_reason: str | None = None  # "stop", "length" or "error"
+    finish_reason: str | None = None  # "stop", "length", "abort" or "error"
     error: BaseException | None = None
+    weight_version: str = ""  # of the target that chose the tokens
 
     from_round: bool = False  # a request's first token comes from prefill
     budget: int = 0

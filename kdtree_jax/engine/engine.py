@@ -3,28 +3,25 @@
 import atexit
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from itertools import count, product, starmap
 from typing import Any
 
 from kdtree_jax.engine import commands
-from kdtree_jax.engine.commands import Abort, Command, RunTask, Stop, Submit
+from kdtree_jax.engine.command_queue import CommandQueue
+from kdtree_jax.engine.commands import PAUSE_MODES, Command, Pause, Resume, RunTask, Stop
 from kdtree_jax.engine.delta import Delta
-from kdtree_jax.engine.inbox import Inbox, Outbox
+from kdtree_jax.engine.inbox import EngineClosedError, Inbox, Outbox
 from kdtree_jax.engine.loop import EngineLoop
+from kdtree_jax.errors import require_choice
 from kdtree_jax.hosts.agreement import Hosts
 from kdtree_jax.hosts.job import Watchdog
 from kdtree_jax.runner.buckets import Batch
 from kdtree_jax.runner.model_runner import ModelRunner
 
 PATIENCE_SECONDS = 5.0  # for a thread that may hang in a collective, or wait for the waiter
-
-
-class EngineClosedError(RuntimeError):
-    def __init__(self) -> None:
-        super().__init__("the engine is closed")
 
 
 class Engine:
@@ -44,8 +41,8 @@ class Engine:
         runner.wait_for_hosts = partial(self.hosts.meet, self.inbox.check)
         self._callers = count()
         self._calling = threading.Lock()
-        self._held = deque[Submit | RunTask | Abort]()  # behind a task that waits for its turn
-        self._closed_callers: list[int] = []
+        self._queue = CommandQueue(self.loop, self.inbox, can_recover=self.hosts.job is None)
+        self.name_task("reset_prefix_cache", lambda loop: loop.scheduler.pool.evict_unused())
         self._closing = False
         job = self.hosts.job
         self._watchdog = None if job is None else Watchdog(job, self.inbox.shut)
@@ -54,10 +51,32 @@ class Engine:
         atexit.register(self._close_at_exit)
 
     def run_when_idle[T](self, name: str, task: Callable[[EngineLoop], T]) -> T:
-        """Runs `task` in the engine thread, after earlier requests and before later ones."""
+        return self.run_task(name, task).result()
+
+    def run_task[T](self, name: str, task: Callable[[EngineLoop], T]) -> Future[T]:
+        """Runs `task` in the engine thread, after earlier requests and before later ones.
+
+        It does not wait for paused requests.
+        """
         outbox = Outbox(task=task)
         self.send(None, outbox, "calls", lambda: name, RunTask)
-        return outbox.done.result()
+        return outbox.done
+
+    def name_task(self, name: str, task: Callable[..., Any]) -> None:
+        """Every host must name the same tasks, before any asks for one."""
+        self._queue.named_tasks[name] = task
+
+    def run_named(self, name: str, *arguments: Any, on_every_host: bool = True) -> Future[Any]:
+        """As `run_task`, with `task(loop, *arguments)`. Process 0 may ask for it alone."""
+        return self._control(lambda caller: RunTask(caller, name, arguments), on_every_host)
+
+    def pause(self, mode: str, *, on_every_host: bool = True) -> Future[None]:
+        """Done once the device is at rest. Later requests wait for `resume`."""
+        require_choice("mode", mode, PAUSE_MODES)
+        return self._control(lambda caller: Pause(caller, mode), on_every_host)
+
+    def resume(self, *, on_every_host: bool = True) -> Future[None]:
+        return self._control(Resume, on_every_host)
 
     def warm_up(self) -> None:
         """Compiles and runs every program that traffic can need."""
@@ -74,8 +93,8 @@ class Engine:
 
         self.run_when_idle("warm_up", warm_up)
 
-    def reset_prefix_cache(self) -> None:
-        self.run_when_idle("reset_prefix_cache", lambda loop: loop.scheduler.pool.evict_unused())
+    def reset_prefix_cache(self, *, on_every_host: bool = True) -> Future[None]:
+        return self.run_named("reset_prefix_cache", on_every_host=on_every_host)
 
     def close(self, *, patient: bool = True) -> None:
         """Ends unfinished requests with an error, and frees the device's memory."""
@@ -125,21 +144,21 @@ class Engine:
             if self.hosts.leads:
                 self.inbox.put(message)
 
+    def _control(self, command: Callable[[int], Command], on_every_host: bool) -> Future[Any]:
+        outbox = Outbox()
+        what = "calls" if on_every_host else None
+        self.send(None, outbox, what, lambda: commands.to_json([command(0)]), command)
+        return outbox.done
+
     def _run(self) -> None:
         try:
             while True:
-                for command in self._next_commands():
-                    self._accept(command)
-                self._release_held()
-                self._step()
-                # Only now has the device ended the steps that were sent before these calls closed.
-                while self._closed_callers:
-                    self.inbox.finish(self._closed_callers.pop())
+                self._queue.advance(self._next_commands())
         except BaseException as error:
             self._end(error)
 
     def _next_commands(self) -> list[Command]:
-        idle = self.loop.idle and not self._held
+        idle = self._queue.idle
 
         def while_waiting() -> None:
             self.inbox.check()
@@ -148,46 +167,6 @@ class Engine:
 
         take = partial(self.inbox.take, wait=idle)
         return self.hosts.decide(take, while_waiting, commands.to_json, commands.from_json)
-
-    def _accept(self, command: Command) -> None:
-        if isinstance(command, Stop):
-            raise EngineClosedError
-        if isinstance(command, Abort):  # at once, and again in its turn for what is still held
-            self.loop.ledger.abort(*command)
-        self._held.append(command)
-
-    def _release_held(self) -> None:
-        while self._held and (self.loop.idle or not isinstance(self._held[0], RunTask)):
-            match self._held.popleft():
-                case Submit(caller, first_index, requests):
-                    for index, request in enumerate(requests, first_index):
-                        self.loop.add(caller, index, *request)
-                case Abort(caller, index):
-                    self.loop.ledger.abort(caller, index)
-                    if index is None:
-                        self._closed_callers.append(caller)
-                case RunTask(caller):
-                    self._run_task(caller)
-
-    def _run_task(self, caller: int) -> None:
-        self.inbox.check()
-        task = self.inbox.outboxes[caller].task
-        assert task is not None
-        try:
-            self.inbox.finish(caller, task(self.loop))
-        except Exception as error:
-            if self.hosts.job:
-                raise
-            self.inbox.finish(caller, error=error)
-
-    def _step(self) -> None:
-        try:
-            self.loop.step()
-        except Exception as error:
-            # One host cannot recover alone: the others have gone on, or hang in a collective.
-            if self.hosts.job or isinstance(error, EngineClosedError):
-                raise
-            self.loop.recover(error)
 
     def _deliver(self, caller: int, deltas: list[Delta]) -> None:
         if (outbox := self.inbox.outboxes.get(caller)) is not None:

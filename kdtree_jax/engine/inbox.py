@@ -16,12 +16,17 @@ from kdtree_jax.engine.delta import Delta
 Deliver = Callable[[list[Delta] | BaseException], None]
 
 
+class EngineClosedError(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("the engine is closed")
+
+
 @dataclass
 class Outbox:
     """One call's. `done` is set when the engine has ended the call, or has run its task."""
 
     deliver: Deliver = lambda _: None
-    task: Callable[[Any], Any] | None = None
+    task: Callable[..., Any] | None = None
     done: Future[Any] = field(default_factory=Future)
 
 

@@ -25,6 +25,7 @@ class Ledger:
     ) -> None:
         """`deliver` gets a caller and its deltas. `on_end` frees what a sequence holds."""
         self.unfinished = defaultdict[int, dict[int, Sequence]](dict)  # by caller and index
+        self.weight_version = "0"
         self._deliver = deliver
         self._on_end = on_end
         self._deltas = defaultdict[int, list[Delta]](list)  # not delivered yet, by caller
@@ -45,6 +46,7 @@ class Ledger:
             scores=read_scores(row.scores) if sequence.params.logprobs else None,
             finish_reason=finish_reason,
             error=error,
+            weight_version=self.weight_version,
             drafts=row.drafts,
             scheduled_at=sequence.scheduled_at,
             prefill_seconds=sequence.prefill_seconds,
@@ -73,6 +75,17 @@ class Ledger:
         own = self.unfinished.get(caller, {})
         chosen = [own[each] for each in (own if index is None else [index]) if each in own]
         self.fail(chosen, RuntimeError("process 0 has dropped this request"))
+
+    def cut_all_short(self) -> None:
+        """Ends every request with what it has so far."""
+        for sequence in [each for own in self.unfinished.values() for each in own.values()]:
+            self._deltas[sequence.caller].append(self.cut_short(sequence.index))
+            self._end(sequence)
+        self.flush()
+
+    def cut_short(self, index: int) -> Delta:
+        """The delta that ends a request so. Any thread may ask for it."""
+        return Delta(index, finish_reason="abort", weight_version=self.weight_version)
 
     def flush(self) -> None:
         while self._deltas:

@@ -51,6 +51,7 @@ class EngineLoop:
         self.runner = runner
         self.counters = Counters()
         self.refusal: Exception | None = None  # while set, every new request gets this error
+        self.paused = False
         self.scheduler = self._new_scheduler()
         self.grammar_queue = GrammarQueue(runner.grammars, runner.limits.slots, decide)
         self.ledger = Ledger(deliver, self._remove)
@@ -64,6 +65,11 @@ class EngineLoop:
     @property
     def idle(self) -> bool:
         return self.scheduler.idle and not self._pipeline.steps and not self.grammar_queue.pending
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether no request has a slot or a page, and no step will run unless a command comes."""
+        return self.paused or self.idle
 
     def add(
         self,
@@ -92,6 +98,13 @@ class EngineLoop:
         if sending:
             self._send(plan, was_idle)
         self._read_all_but(int(sending))
+
+    def pause(self) -> None:
+        """Takes every request off the device. Each resumes as after any preemption, so it needs
+        no page from before, and the weights may change meanwhile."""
+        self.paused = True
+        self._read_all_but(0)
+        self.scheduler.preempt_all()
 
     def recover(self, error: Exception) -> None:
         """A failed step costs the requests that had state on the device. Waiting ones go on."""

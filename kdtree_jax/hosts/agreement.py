@@ -58,12 +58,15 @@ class Hosts:
 
     def meet(self, while_waiting: Callable[[], None]) -> None:
         """Waits until the engine thread of every process has come here."""
+        self.gather(True, while_waiting)
+
+    def gather(self, value: Any, while_waiting: Callable[[], None]) -> list[Any]:
+        """Each process's `value`, on all of them. It travels as JSON. For the engine thread."""
         if (job := self.job) is None:
-            return
+            return [value]
         folder = f"{self._name}/meeting{next(self._decisions)}"
-        job.put(f"{folder}/{job.process}", True)
-        for process in range(job.processes):
-            job.get(f"{folder}/{process}", while_waiting)
+        job.put(f"{folder}/{job.process}", value)
+        return [job.get(f"{folder}/{process}", while_waiting) for process in range(job.processes)]
 
     def agree(
         self, what: str, describe: Callable[[], Any], while_waiting: Callable[[], None]

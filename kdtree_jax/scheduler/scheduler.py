@@ -62,6 +62,10 @@ class Scheduler:
         else:
             self._release(sequence)
 
+    def preempt_all(self) -> None:
+        while self.running:
+            self._preempt(self.running[-1])
+
     def schedule(self) -> StepPlan:
         while self._spare_pages() < 0:
             self._preempt(self.running[-1])

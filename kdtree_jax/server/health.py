@@ -21,8 +21,11 @@ class Health:
 
     @property
     def problem(self) -> str | None:
-        if (failure := self._client.status().failure) is not None:
+        status = self._client.status()
+        if (failure := status.failure) is not None:
             return one_line(f"the engine has died: {type(failure).__name__}: {failure}", 500)
+        if status.refusal is not None:
+            return str(status.refusal)
         if (seconds := time.monotonic() - self._last_progress) > self._stall_seconds:
             return f"the engine has made no progress for {seconds:.0f} s"
         return None
