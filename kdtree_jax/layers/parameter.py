@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from kdtree_jax.sharding import Axes, is_split, partition_spec
 
-Role = Literal["matrix", "embedding", "gain", "bias", "int4_words", "int4_scales"]
+Role = Literal["matrix", "embedding", "gain", "bias", "int4_words", "int4_scales", "token_offsets"]
 
 
 class Parameter(nnx.Param):

@@ -40,6 +40,8 @@ def _random(
     key = jax.random.key(seed)
     if role == "int4_words":
         values = lax.bitcast_convert_type(jax.random.bits(key, shape, jnp.uint32), jnp.int32)
+    elif role == "token_offsets":
+        values = jnp.zeros(shape, dtype)
     else:
         centre, spread = {
             "matrix": (0, (3 / shape[-1]) ** 0.5),

@@ -26,13 +26,14 @@ from kdtree_jax.loading.weight_files import tensor_files
 
 _READ_THREADS = 16
 _READ_BYTES = 2**25
+_PUBLISHED_DTYPES = {"int4_words": "int32", "bias": "float32", "token_offsets": "int64"}
 
 
 def expected_tensors(model: Loadable) -> dict[str, jax.ShapeDtypeStruct]:
     """Every tensor of a checkpoint for `model`, with the dtype that Moonshot publishes it in."""
     expected = {}
     for name, weight in named_parameters(model).items():
-        published = {"int4_words": "int32", "bias": "float32"}.get(weight.role, "bfloat16")
+        published = _PUBLISHED_DTYPES.get(weight.role, "bfloat16")
         struct = jax.ShapeDtypeStruct(tensor_shape(weight), published)
         for tensor in tensor_names(model, name, weight):
             expected[tensor] = struct

@@ -25,7 +25,7 @@ class Loadable(Protocol):
 
 @runtime_checkable
 class HasHead(Protocol):
-    """A target. Drafters borrow its head."""
+    """A target. Most drafters borrow its head."""
 
     def ties_head(self) -> bool: ...
 
@@ -63,6 +63,6 @@ def check_stored(
         raise UserError(
             f"{where} has shape {list(shape)}, but config.json implies {list(expected)}; {hint}"
         )
-    is_float = jnp.issubdtype(weight.dtype, jnp.floating)
-    if not (jnp.issubdtype(dtype, jnp.floating) if is_float else dtype == weight.dtype):
+    allowed: Any = jnp.floating if jnp.issubdtype(weight.dtype, jnp.floating) else weight.dtype
+    if not jnp.issubdtype(dtype, jnp.signedinteger if weight.role == "token_offsets" else allowed):
         raise UserError(f"{where} has dtype {dtype}, which cannot stand for {weight.dtype}")

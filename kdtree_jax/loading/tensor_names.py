@@ -11,6 +11,8 @@ from kdtree_jax.loading.stored import EMBEDDING, HEAD, Loadable, ties_head
 _PREFIXES = re.compile(r"^(?:(?:model|language_model|module|base_model|pretrained_model)\.)+")
 # torch.compile, FSDP, activation checkpointing and PEFT wrap modules at any depth.
 _WRAPPERS = re.compile(r"\b(?:_orig_mod|_(?:fsdp|checkpoint)_wrapped_module|base_layer)\.")
+# DFlash2's are published without `.weight`, and its authors' class saves them with it.
+_CODEBOOK_SUFFIX = re.compile(r"(?<=_codebook)\.weight$")
 # Buffers, Transformer Engine's state and the value head of an RL run. None shapes the logits.
 _UNUSED = re.compile(r"\.inv_freq$|\._extra_state$|^v_head\.")
 _ADAPTER = re.compile(r"\.(?:lora_\w+|modules_to_save)\b")
@@ -28,7 +30,7 @@ class Place(NamedTuple):
 
 def bare(name: str) -> str:
     """A tensor's name without the modules around the model, which is how weights are named."""
-    return _PREFIXES.sub("", _WRAPPERS.sub("", name))
+    return _CODEBOOK_SUFFIX.sub("", _PREFIXES.sub("", _WRAPPERS.sub("", name)))
 
 
 def match_names(
