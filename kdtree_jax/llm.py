@@ -218,7 +218,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> None:
         """Waits for the requests that are under way, and then forgets every cached page."""
-        self._client.engine.reset_prefix_cache().result()
+        self._client.engine.reset_prefix_cache()
 
     def close(self) -> None:
         """Ends unfinished requests with an error, and frees the devices' memory."""

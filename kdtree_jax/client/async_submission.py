@@ -55,9 +55,9 @@ class AsyncSubmission(Submission):
 
     def cut_short(self) -> None:
         """Ends the unfinished outputs with what they have, and the reason "abort"."""
-        self._call.close()
         self._deliveries.append(list(map(self._ledger.cut_short, self.unfinished)))
         self._read()
+        self._call.close()
 
     def close(self) -> None:
         """Aborts the unfinished outputs."""

@@ -1,7 +1,7 @@
 """One request's result, put together from the engine's deltas in the caller's own thread."""
 
 from collections.abc import Iterable, Iterator
-from itertools import filterfalse
+from itertools import filterfalse, pairwise
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ class ScoreLists:
 
     def extend_ranks(self, scores: Scores) -> None:
         better = np.asarray(scores.top_logprobs) > np.asarray(scores.logprobs)[:, None]
-        self.ranks += np.where(better.all(1), None, better.sum(1) + 1).tolist()
+        self.ranks += [n + 1 if n < better.shape[1] else None for n in better.sum(1).tolist()]
 
     def pad(self, tokens: int) -> None:
         """For a prompt that was cut short before all of it was scored."""
@@ -93,10 +93,8 @@ class OutputProcessor:
 
     @property
     def weight_versions(self) -> list[WeightSpan]:
-        ends = [*(start for _, start in self._version_starts[1:]), len(self.token_ids)]
-        return [
-            WeightSpan(*each, end) for each, end in zip(self._version_starts, ends, strict=False)
-        ]
+        bounds = pairwise([*self._version_starts, ("", len(self.token_ids))])
+        return [WeightSpan(version, start, end) for (version, start), (_, end) in bounds]
 
     def add(self, delta: Delta) -> int:
         """Returns how many of its tokens count. Those after a stop string do not."""

@@ -21,6 +21,7 @@ from kdtree_jax.hosts.job import Watchdog
 from kdtree_jax.runner.buckets import Batch
 from kdtree_jax.runner.model_runner import ModelRunner
 
+RESET_PREFIX_CACHE = "reset_prefix_cache"  # a named task
 PATIENCE_SECONDS = 5.0  # for a thread that may hang in a collective, or wait for the waiter
 
 
@@ -42,7 +43,7 @@ class Engine:
         self._callers = count()
         self._calling = threading.Lock()
         self._queue = CommandQueue(self.loop, self.inbox, can_recover=self.hosts.job is None)
-        self.name_task("reset_prefix_cache", lambda loop: loop.scheduler.pool.evict_unused())
+        self.name_task(RESET_PREFIX_CACHE, lambda loop: loop.scheduler.pool.evict_unused())
         self._closing = False
         job = self.hosts.job
         self._watchdog = None if job is None else Watchdog(job, self.inbox.shut)
@@ -93,8 +94,8 @@ class Engine:
 
         self.run_when_idle("warm_up", warm_up)
 
-    def reset_prefix_cache(self, *, on_every_host: bool = True) -> Future[None]:
-        return self.run_named("reset_prefix_cache", on_every_host=on_every_host)
+    def reset_prefix_cache(self) -> None:
+        self.run_named(RESET_PREFIX_CACHE).result()
 
     def close(self, *, patient: bool = True) -> None:
         """Ends unfinished requests with an error, and frees the device's memory."""
