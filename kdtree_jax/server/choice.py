@@ -69,3 +69,16 @@ class Usage(NamedTuple):
             output=sum(len(output.token_ids) for output in outputs),
             reasoning=sum(each.transcript.reasoning_tokens for each in outputs if each.transcript),
         )
+
+
+def summarize(choices: list[Choice]) -> dict[str, int | float | str]:
+    """For the log."""
+    usage = Usage.of(choices)
+    reasons = {choice.output.reported_reason or "abort" for choice in choices}
+    return {
+        "prompt": usage.prompt,
+        "cached": usage.cached,
+        "output": usage.output,
+        "rounds": sum(choice.output.rounds for choice in choices),
+        "finish": ",".join(sorted(reasons)),
+    }
