@@ -63,13 +63,20 @@ class EngineConfig:
         )
         if on_gpu and fixed is None and _cutting_trees_can_pay(blueprint.target):
             buckets = replace(buckets, expert_share=config.expert_share)
+        if blueprint.images is not None:
+            buckets = buckets.with_images(blueprint.images.sizing.most_tokens)
         plan = MemoryPlan.make(
             blueprint,
             memory,
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
             max_cache_tokens=max_cache_tokens,
-            passes=Passes(buckets.tokens_a_pass, sum(size.nodes for size in buckets.round_sizes)),
+            passes=Passes(
+                largest=buckets.tokens_a_pass,
+                round_nodes=sum(size.nodes for size in buckets.round_sizes),
+                image_tokens=max(buckets.image_tokens, default=0),
+                image_rows=buckets.image_rows,
+            ),
         )
         if not options.capture_collectives:  # a graph cannot capture XLA's all-reduce kernel
             fast = plan_fast_all_reduce(blueprint, buckets, memory)

@@ -15,6 +15,7 @@ from kdtree_jax.loading.atomic import check_replaceable
 from kdtree_jax.loading.locate import MANIFEST_FILE, Source, locate
 from kdtree_jax.loading.stored import Loadable
 from kdtree_jax.loading.transfer import open_checkpoint, with_progress
+from kdtree_jax.loading.vision import lacks_tower
 from kdtree_jax.targets import read_target_config
 
 
@@ -42,7 +43,8 @@ def _empty_model(source: Source) -> Loadable:
     if describes_a_drafter(config):
         warn_of_unread_files(source.name, source.has)
         return DFlash(DFlashConfig.from_config(config), Runtime())
-    return read_target_config(config).build(Runtime())
+    target = read_target_config(config).build(Runtime())
+    return target.without_vision() if lacks_tower(source, target) else target
 
 
 if __name__ == "__main__":

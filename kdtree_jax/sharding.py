@@ -21,6 +21,7 @@ _MESH_AXIS_OF = {
     "taps": MESH_AXIS,
     "pages": MESH_AXIS,
     "experts": None,
+    "blocks": None,
     None: None,
 }
 

@@ -19,6 +19,7 @@ ORDER = [
     {"client"},
     {"config"},
     {"inputs"},
+    {"image_inputs"},
     {"engine"},
     {"runner"},
     {"scheduler", "hosts"},
@@ -27,6 +28,7 @@ ORDER = [
     {"drafters"},
     {"targets"},
     {"layers"},
+    {"images"},
     {"sharding", "fields", "options"},
     {"errors", "version"},
 ]

@@ -42,7 +42,10 @@ class Call:
         """Each is one sample, as `Request.samples` gives them."""
 
         def describe() -> Any:
-            return [(each.prompt_ids, asdict(each.params), each.grammar) for each in requests]
+            return [
+                (each.prompt_ids, asdict(each.params), each.grammar, each.images)
+                for each in requests
+            ]
 
         def command(caller: int) -> Submit:
             self._caller = caller
@@ -82,4 +85,4 @@ class Call:
             elif self._tenant is not None:
                 both = ascii((self._tenant, params.cache_salt)).encode()
                 params = params.unchecked_copy(cache_salt=hashlib.sha256(both).hexdigest())
-            yield request.prompt_ids, params, request.grammar
+            yield request.prompt_ids, params, request.grammar, request.images

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import groupby
+from itertools import groupby, starmap
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.images.prompt_image import PromptImage
 from kdtree_jax.text.grammar.grammar import Grammar
 
-Submitted = tuple[list[int], SamplingParams, Grammar | None]
+Submitted = tuple[list[int], SamplingParams, Grammar | None, tuple[PromptImage, ...]]
 PAUSE_MODES = "keep", "wait", "abort"
 
 
@@ -55,9 +56,12 @@ def to_json(commands: list[Command]) -> list[Any]:
     def fields(command: Command) -> list[Any]:
         if not isinstance(command, Submit):
             return list(command)
-        # A prompt's samples are neighbours, so its ids and its grammar travel once.
-        prompts = groupby(command.requests, key=itemgetter(0, 2))
-        return [*command[:2], [(*key, [asdict(each[1]) for each in run]) for key, run in prompts]]
+        # A prompt's samples are neighbours, so all but their settings travels once.
+        prompts = [
+            (ids, grammar, [image.as_json() for image in images], [asdict(each[1]) for each in run])
+            for (ids, grammar, images), run in groupby(command.requests, key=itemgetter(0, 2, 3))
+        ]
+        return [*command[:2], prompts]
 
     return [[type(command).__name__, *fields(command)] for command in commands]
 
@@ -68,8 +72,9 @@ def from_json(records: list[Any]) -> list[Command]:
             return _KINDS[name](*fields)
         caller, first_index, prompts = fields
         requests = [
-            (ids, SamplingParams(**params), grammar and Grammar(*grammar))
-            for ids, grammar, samples in prompts
+            (ids, SamplingParams(**params), grammar and Grammar(*grammar), images)
+            for ids, grammar, described, samples in prompts
+            for images in [tuple(starmap(PromptImage, described))]
             for params in samples
         ]
         return Submit(caller, first_index, requests)

@@ -43,7 +43,7 @@ class Engine:
         self._callers = count()
         self._calling = threading.Lock()
         self._queue = CommandQueue(self.loop, self.inbox, can_recover=self.hosts.job is None)
-        self.name_task(RESET_PREFIX_CACHE, lambda loop: loop.scheduler.pool.evict_unused())
+        self.name_task(RESET_PREFIX_CACHE, EngineLoop.forget_prefixes)
         self._closing = False
         job = self.hosts.job
         self._watchdog = None if job is None else Watchdog(job, self.inbox.shut)
@@ -88,7 +88,7 @@ class Engine:
                 grammars.index_vocabulary()
             buckets = loop.runner.buckets
             batches = starmap(Batch, product(buckets.batch_sizes, buckets.modes))
-            loop.runner.prepare(batches, scoring=True, progress=self.hosts.leads)
+            loop.runner.prepare(batches, scoring=True, images=True, progress=self.hosts.leads)
             if not loop.runner.weights.on_gpu:  # there, compiling has done it
                 loop.runner.rehearse()
 
@@ -178,6 +178,7 @@ class Engine:
             error = job.fail(f"{type(error).__name__}: {error}")
         self.inbox.shut(error)
         self.loop.grammar_queue.close()
+        self.loop.image_feed.close()
         if self._watchdog is not None:
             self._watchdog.stop()
         if isinstance(error, EngineClosedError):

@@ -22,9 +22,11 @@ from kdtree_jax.engine.batching import BatchPolicy
 from kdtree_jax.engine.delta import Delta
 from kdtree_jax.engine.grammar_masks import start_masks, tree_masks
 from kdtree_jax.engine.grammar_queue import GrammarQueue
+from kdtree_jax.engine.image_feed import ImageFeed
 from kdtree_jax.engine.in_flight import Member, Pipeline, SentPrefill, SentRound, staying
 from kdtree_jax.engine.ledger import Ledger
 from kdtree_jax.hosts.agreement import Decide
+from kdtree_jax.images.prompt_image import PromptImage
 from kdtree_jax.runner.buckets import Batch, Mode
 from kdtree_jax.runner.model_runner import ModelRunner
 from kdtree_jax.runner.report import read_outcomes, read_rows
@@ -51,6 +53,7 @@ class EngineLoop:
         self.runner = runner
         self.counters = Counters()
         self.refusal: Exception | None = None  # while set, every new request gets this error
+        self.image_feed = ImageFeed(runner, decide)
         self.paused = False
         self.scheduler = self._new_scheduler()
         self.grammar_queue = GrammarQueue(runner.grammars, runner.limits.slots, decide)
@@ -78,8 +81,10 @@ class EngineLoop:
         prompt_ids: list[int],
         params: SamplingParams,
         grammar: Grammar | None = None,
+        images: tuple[PromptImage, ...] = (),
     ) -> None:
         sequence = Sequence.of(caller, index, prompt_ids, params, self.runner.limits.max_model_len)
+        sequence.images = images
         self.ledger.open(sequence)
         if grammar is None:
             self.scheduler.add(sequence)
@@ -98,6 +103,12 @@ class EngineLoop:
         if sending:
             self._send(plan, was_idle)
         self._read_all_but(int(sending))
+        for sequence, error in self.image_feed.end_step(idle=not sending).items():
+            self.ledger.fail([sequence], error)
+
+    def forget_prefixes(self) -> None:
+        self.scheduler.pool.evict_unused()
+        self.runner.image_rows.clear()
 
     def pause(self) -> None:
         """Takes every request off the device. Each resumes as after any preemption, so it needs
@@ -125,6 +136,7 @@ class EngineLoop:
             tiles_a_step=buckets.prefill_tiles[-1],
             round_tokens=buckets.shapes[-1].longest_path,
             lookahead=2 * buckets.shapes[-1].longest_path,  # the round in flight, and the next
+            has_pixels=self.image_feed.is_ready,
         )
 
     def _admit_compiled_grammars(self) -> None:
@@ -146,10 +158,11 @@ class EngineLoop:
         rows, mode, *trees = self._decide(partial(self._choose, plan.decodes, was_idle))
         batch = Batch(rows, Mode(mode))
         scoring = any(sequence.tokens_to_score(page) for sequence, page in plan.tiles)
-        if batch not in self.runner.ready or (scoring and not self.runner.can_score):
+        images = any(sequence.images for sequence, _ in plan.tiles)
+        if not self.runner.is_prepared(batch, scoring=scoring, images=images):
             # A step that ended while this compiles would seem to have taken no time.
             jax.block_until_ready([step.report for step in self._pipeline.steps])
-            self.runner.prepare([batch], scoring=scoring)
+            self.runner.prepare([batch], scoring=scoring, images=images)
         if plan.tiles:
             with self._pipeline.dispatching():
                 sent = self._send_prefill(plan, batch.mode, scoring)
@@ -178,7 +191,7 @@ class EngineLoop:
     def _send_prefill(self, plan: StepPlan, mode: Mode, scoring: bool) -> SentPrefill:
         runner = self.runner
         began = time.monotonic()
-        report = runner.prefill(plan.tiles)
+        report = runner.prefill(plan.tiles, self.image_feed.encode(plan.tiles))
         scored = []
         if scoring:
             report = runner.score(plan.tiles)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.images.prompt_image import PromptImage
 from kdtree_jax.text.grammar.grammar import Grammar
 
 
@@ -16,6 +17,7 @@ class Request(NamedTuple):
     tools: tuple[Mapping[str, Any], ...] = ()  # those that the prompt declares, in OpenAI's form
     sample: int = 0  # which of its prompt's samples this is
     grammar: Grammar | None = None  # from its schema, its regex and its tools
+    images: tuple[PromptImage, ...] = ()  # in the prompt's order
 
     def samples(self) -> list["Request"]:
         """What goes to the engine: a request for each of the `n` samples, in order."""

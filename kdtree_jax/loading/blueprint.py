@@ -15,11 +15,14 @@ from kdtree_jax.drafters.ngram import NGRAM, NgramConfig
 from kdtree_jax.drafters.protocol import Drafter, DrafterConfig
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields
+from kdtree_jax.images.reader import ImageReader
+from kdtree_jax.images.sizing import Sizing
 from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.loading.dummy import random_arrays
 from kdtree_jax.loading.fingerprint import Fingerprint
 from kdtree_jax.loading.locate import Source, locate
 from kdtree_jax.loading.transfer import filled, load_onto, open_checkpoint
+from kdtree_jax.loading.vision import lacks_tower
 from kdtree_jax.options import DEMO, Options
 from kdtree_jax.sharding import choose_shards, make_mesh
 from kdtree_jax.targets import read_target_config
@@ -43,6 +46,8 @@ class Blueprint:
     target_source: Source
     draft_source: Source | None  # None if no drafter is loaded, or it has no weights
     dummy: bool
+    images: ImageReader | None = None  # if the target has its vision tower
+    why_no_images: str = ""
 
     @classmethod
     def read(cls, options: Options, *, with_drafter: bool = True) -> "Blueprint":
@@ -69,14 +74,22 @@ class Blueprint:
         split_sizes = _split_sizes(config, draft_config)
         shards = choose_shards(options.tensor_parallel_size, jax.device_count(), split_sizes)
         runtime = Runtime(dtype, shards, options.kernel_backend, options.context_parallel)
+        target = config.build(runtime)
+        if why_no_images := _why_no_images(options, source, target):
+            target = target.without_vision()
+        images = None
+        if (vision := target.config.vision) is not None:
+            images = ImageReader(Sizing.read(source.folder, vision.patch_size))
         return cls(
-            target=config.build(runtime),
+            target=target,
             drafter=None if draft_config is None else build_drafter(draft_config, runtime),
             tokenizer=tokenizer,
             stop_token_ids=tuple(sorted(stop_ids)),
             target_source=source,
             draft_source=draft_source,
             dummy=options.load_format == "dummy",
+            images=images,
+            why_no_images=why_no_images,
         )
 
     @cached_property
@@ -127,6 +140,14 @@ class Blueprint:
             reader = open_checkpoint(self.target_source, target)
             target = load_onto(reader, mesh, "Loading the target", fingerprint)
         return Weights(target, drafter, mesh, self.stop_token_ids)
+
+
+def _why_no_images(options: Options, source: Source, target: Target) -> str:
+    if target.config.vision is None:
+        return "this model has no vision tower"
+    if options.load_format != "dummy" and lacks_tower(source, target):
+        return "this checkpoint lacks the vision tower; use or convert Moonshot's own files"
+    return ""
 
 
 def _split_sizes(target: TargetConfig, drafter: DrafterConfig | None) -> dict[str, int]:

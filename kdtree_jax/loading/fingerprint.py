@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from kdtree_jax.layers.vision import VISION_PREFIXES
+
 # Of each weight, evenly spaced. Training moves nearly every value of whatever it touches, and this
 # many reach every expert of a layer and every row of an embedding.
 _SAMPLES = 2**18
@@ -25,7 +27,15 @@ class Fingerprint:
         self._digests[name] = hashlib.sha256(sample.tobytes()).hexdigest()
 
     def __str__(self) -> str:
-        return short_hash(self._digests)
+        """Of the text model, which is the same with or without its vision tower."""
+        return short_hash(self._of(vision=False))
+
+    @property
+    def of_vision(self) -> str | None:
+        return short_hash(digests) if (digests := self._of(vision=True)) else None
+
+    def _of(self, *, vision: bool) -> dict[str, str]:
+        return {k: v for k, v in self._digests.items() if k.startswith(VISION_PREFIXES) == vision}
 
 
 def short_hash(value: Any) -> str:

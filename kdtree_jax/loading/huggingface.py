@@ -10,6 +10,7 @@ import numpy as np
 
 from kdtree_jax.errors import UserError
 from kdtree_jax.layers.parameter import Parameter, named_parameters, stored_shape
+from kdtree_jax.layers.vision import VISION_PREFIXES
 from kdtree_jax.loading.locate import Source
 from kdtree_jax.loading.safetensors_file import DTYPES, Stored, read_header, read_into, same_values
 from kdtree_jax.loading.stored import (
@@ -34,6 +35,8 @@ def expected_tensors(model: Loadable) -> dict[str, jax.ShapeDtypeStruct]:
     expected = {}
     for name, weight in named_parameters(model).items():
         published = _PUBLISHED_DTYPES.get(weight.role, "bfloat16")
+        if name.startswith(VISION_PREFIXES):  # only a router's bias is wider
+            published = "bfloat16"
         struct = jax.ShapeDtypeStruct(tensor_shape(weight), published)
         for tensor in tensor_names(model, name, weight):
             expected[tensor] = struct
@@ -135,7 +138,8 @@ class HuggingFaceReader:
 
 
 def is_stacked(weight: Parameter) -> bool:
-    return weight.axes[0] == "experts"
+    """Whether a checkpoint has a tensor for each index of its first axis, such as `experts.3.`."""
+    return weight.axes[0] in ("experts", "blocks")
 
 
 def tensor_shape(weight: Parameter) -> tuple[int, ...]:
@@ -145,6 +149,7 @@ def tensor_shape(weight: Parameter) -> tuple[int, ...]:
 def tensor_names(model: Loadable, name: str, weight: Parameter) -> Iterator[str]:
     tensor = model.tensor_name(name)
     if is_stacked(weight):
-        yield from (tensor.replace(".experts.", f".experts.{e}.") for e in range(weight.shape[0]))
+        stack = f".{weight.axes[0]}."
+        yield from (tensor.replace(stack, f"{stack}{index}.") for index in range(weight.shape[0]))
     else:
         yield tensor

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from kdtree_jax.errors import UserError
 from kdtree_jax.fields import Fields
+from kdtree_jax.images.sizing import PREPROCESSOR_FILE
 from kdtree_jax.layers.int4 import refuse_other_schemes
 from kdtree_jax.options import DEMO, ModelName
 from kdtree_jax.text import Tokenizer, read_tokenizer
@@ -23,7 +24,7 @@ ADAPTER_FILE = "adapter_config.json"
 LICENSE_FILE = "LICENSE"
 MANIFEST_FILE = "kdtree_jax.json"
 # Everything that describes a model besides its weights. None of it is code.
-DESCRIPTION_FILES = CONFIG_FILE, "generation_config.json", *TOKENIZER_FILES
+DESCRIPTION_FILES = CONFIG_FILE, "generation_config.json", PREPROCESSOR_FILE, *TOKENIZER_FILES
 
 _PACKAGE = Path(__file__).parents[1]
 _MODELOPT_FILE = "hf_quant_config.json"  # where NVIDIA's exports name their number format

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from kdtree_jax.decode.weights import cache_layouts
 from kdtree_jax.drafters import build_drafter
 from kdtree_jax.errors import UserError
+from kdtree_jax.layers import vision
 from kdtree_jax.layers.cache import CacheLayout, pages_for
 from kdtree_jax.layers.parameter import bytes_per_device
 from kdtree_jax.loading.blueprint import Blueprint
@@ -28,6 +29,8 @@ class Passes(NamedTuple):
 
     largest: int  # the most tokens that the target runs at once
     round_nodes: int  # in all sizes of round together; each keeps its verify pass's results
+    image_tokens: int = 0  # the most that the vision tower encodes at once
+    image_rows: int = 0  # in the table of images' embeddings
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Footprint:
     drafter: int
     workspace: int  # an estimate of XLA's temporary buffers
     layouts: tuple[CacheLayout, CacheLayout]
+    images: int = 0  # the table of their embeddings
 
     @classmethod
     def of(cls, blueprint: Blueprint, passes: Passes, **changes: Any) -> "Footprint":
@@ -56,14 +60,20 @@ class Footprint:
         activations = 4 * (
             _LOGIT_COPIES * config.vocab_size // shards + _VECTORS_PER_TOKEN * config.hidden_size
         )
-        # The share of the weights stands for unpacked experts and the allocator's holes.
-        workspace = passes.largest * (activations + entries) + target_bytes // 100
+        workspace = passes.largest * (activations + entries)
         workspace += target.attention_workspace(passes.largest)
+        if config.vision is not None:  # the tower runs between passes, in the same memory
+            tower = vision.workspace_bytes(config.vision, runtime.dtype, passes.image_tokens)
+            workspace = max(workspace, tower)
+        # The share of the weights stands for unpacked experts and the allocator's holes.
+        workspace += target_bytes // 100
         states = 1 + (0 if drafter is None else len(drafter.tap_ids))
         state_bytes = config.hidden_size * jnp.dtype(runtime.dtype).itemsize
         masks = config.vocab_size // 8
         workspace += passes.round_nodes * (entries + states * state_bytes + masks)
-        return cls(shards, target_bytes, bytes_per_device(drafter, shards), workspace, layouts)
+        drafter_bytes = bytes_per_device(drafter, shards)
+        images = passes.image_rows * state_bytes
+        return cls(shards, target_bytes, drafter_bytes, workspace, layouts, images)
 
     @property
     def per_token(self) -> int:
@@ -75,7 +85,7 @@ class Footprint:
 
     @property
     def without_cache(self) -> int:
-        return self.target + self.drafter + self.workspace
+        return self.target + self.drafter + self.images + self.workspace
 
     def cache_bytes(self, pages: int) -> int:
         return sum(layout.bytes_per_device(pages, self.shards) for layout in self.layouts)
@@ -140,6 +150,7 @@ class MemoryPlan:
             ("target weights", footprint.target, ""),
             ("drafter weights", footprint.drafter, ""),
             ("cache", self.cache_bytes, cache),
+            *([("image embeddings", footprint.images, "")] if footprint.images else []),
             ("workspace", footprint.workspace, "estimated"),
             ("total", self.total_bytes, ""),
             ("limit", self.memory.limit, share),
@@ -199,12 +210,17 @@ def _refusal(
             if wider.pages_within(memory.limit) >= pages:
                 fixes.append(f"tensor_parallel_size {shards}")
                 break
+    if footprint.images:
+        text_only = replace(blueprint, target=blueprint.target.without_vision())
+        smaller = Footprint.of(text_only, passes._replace(image_rows=0))
+        if smaller.pages_within(memory.limit) >= pages:
+            fixes.append("language_model_only")
     fixes.append(f"devices with {_size(footprint.without_cache + cache)} to spare")
     share = "" if memory.fraction is None else f" ({fraction_variable()} is {memory.fraction})"
     return (
         f"the model does not fit: each of {footprint.shards} device(s) needs "
         f"{_size(footprint.target + footprint.drafter)} for weights, "
-        f"{_size(footprint.workspace)} of workspace and {_size(cache)} for "
+        f"{_size(footprint.workspace + footprint.images)} of workspace and {_size(cache)} for "
         f"{pages * PAGE_SIZE:,} tokens of cache, but has {_size(memory.limit)}{share}; "
         f"it would fit with {', or '.join(fixes)}"
     )

@@ -11,11 +11,14 @@ import numpy as np
 
 from kdtree_jax.errors import UserError, quote
 from kdtree_jax.layers.parameter import Parameter, named_parameters
+from kdtree_jax.layers.runtime import Runtime
+from kdtree_jax.layers.vision import VISION_PREFIXES
 from kdtree_jax.loading.huggingface import is_stacked, tensor_names, tensor_shape
 from kdtree_jax.loading.locate import Source, locate
 from kdtree_jax.loading.stored import EMBEDDING, HEAD, HasHead, check_stored, ties_head
-from kdtree_jax.loading.tensor_names import Place, by_bare_name, find_place
+from kdtree_jax.loading.tensor_names import Place, bare, by_bare_name, find_place
 from kdtree_jax.loading.transfer import keeps_scales_exact, open_checkpoint, with_progress
+from kdtree_jax.loading.vision import lacks_tower
 from kdtree_jax.options import ModelName
 from kdtree_jax.targets import read_target_config
 
@@ -31,7 +34,7 @@ _HARMLESS = (
 
 
 class Part(NamedTuple):
-    """A weight, or one expert's matrix of a weight that stacks them all."""
+    """A weight, or one expert's or vision block's part of a weight that stacks them all."""
 
     name: str
     expert: int | None = None
@@ -76,6 +79,8 @@ class FromFolder:
         is_target = isinstance(model, HasHead)
         source = locate(name, demo_part="target" if is_target else "drafter")
         if is_target:
+            if read_target_config(source.config()).vision is None or lacks_tower(source, model):
+                model = model.without_vision()  # the loaded tower stays
             _check_same_config(source, model.config)
         self._reader = open_checkpoint(source, model)
         if self._reader.model is not model:
@@ -148,6 +153,8 @@ class FromMapping:
             )
 
     def _hint(self, name: str) -> str:
+        if bare(name).startswith(VISION_PREFIXES):
+            return "; the vision tower takes Moonshot's names, and language_model_only skips it"
         packed = any(weight.role == "int4_words" for weight in self._weights.values())
         needs_packing = packed and ".experts." in name
         return "; its experts are INT4, as weight_packed and weight_scale" if needs_packing else ""
@@ -171,6 +178,8 @@ def _as_array(name: str, value: Any) -> Any:
 def _check_same_config(source: Source, loaded: Any) -> None:
     """The programs are compiled for the loaded config, so another would be silently ignored."""
     new = read_target_config(source.config())
+    if loaded.vision is None:  # then the folder's tower is not read
+        new = new.build(Runtime()).without_vision().config
     for name in (field.name for field in fields(loaded) if field.name not in _HARMLESS):
         if getattr(new, name, None) != getattr(loaded, name):
             raise UserError(

@@ -66,7 +66,8 @@ class OrbaxReader:
         stored = {name for names in self._parts.values() for name in names}
         self.model = with_own_head(model) if HEAD in stored else model
         self._weights = named_parameters(self.model)
-        if odd := sorted(stored ^ set(self._weights)):
+        unused = set(filter(model.ignores_tensor, stored - self._weights.keys()))
+        if odd := sorted((stored - unused) ^ set(self._weights)):
             problem = "has no place in" if odd[0] in stored else "is missing, but required by"
             raise UserError(f"{source.folder}: the weight {odd[0]} {problem} config.json")
         source.fetch(orbax_files(source))
@@ -78,7 +79,8 @@ class OrbaxReader:
         from kdtree_jax.loading.orbax_io import read_part
 
         for path, names in self._parts.items():
-            wanted = [name for name in names if only is None or name in only]
+            used = (name for name in names if name in self._weights)
+            wanted = [name for name in used if only is None or name in only]
             part = read_part(path, names) if wanted else {}
             for name in wanted:
                 array = part.pop(name)

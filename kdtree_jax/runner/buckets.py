@@ -1,13 +1,14 @@
 """The few static sizes that an engine compiles programs for."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.layers.cache import pages_for
+from kdtree_jax.scheduler.image_rows import rows_needed
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
 # What `auto` chooses from on a CPU, which pays for every node and compiles slowly.
@@ -16,6 +17,8 @@ CPU_BUDGETS = 0, 7
 # a pass of any size reads nearly every expert, so it takes that many to keep the card busy.
 GPU_PREFILL_SIZES = 128, 512, 1024, 2048
 CPU_PREFILL_SIZES = (128,)
+# An image's tokens, below the largest: an icon, and screens of 1280 x 720 and 1920 x 1080.
+IMAGE_SIZES = 256, 1280, 2816
 # A larger round is bound by arithmetic, so doubling its trees cannot pay.
 _MOST_USEFUL_NODES = 1024
 # Tensor cores take 8 tokens at a time, so plain rounds of 2 and 4 are not worth their programs.
@@ -77,6 +80,7 @@ class Buckets:
     modes: tuple[Mode, ...] = FEW_MODES
     fast_all_reduce: tuple[RoundSize, ...] = ()  # the rounds that use XLA's own kernel, not NCCL
     token_tile: int = 1  # a plain round of several rows is padded to at least this many
+    image_tokens: tuple[int, ...] = ()  # that the vision tower encodes at once, rising
 
     @classmethod
     def make(
@@ -88,6 +92,17 @@ class Buckets:
         modes = tuple(Mode) if on_gpu and shards > 1 else FEW_MODES
         tile = _GPU_TOKEN_TILE if on_gpu else 1
         return cls(tuple(sorted(shapes)), tuple(tiles), max_num_seqs, modes=modes, token_tile=tile)
+
+    def with_images(self, most_tokens: int) -> "Buckets":
+        largest = pages_for(most_tokens) * PAGE_SIZE
+        return replace(self, image_tokens=(*(n for n in IMAGE_SIZES if n < largest), largest))
+
+    @property
+    def image_rows(self) -> int:
+        """In the table of images' embeddings."""
+        if not self.image_tokens:
+            return 0
+        return rows_needed(self.prefill_tiles[-1] * PAGE_SIZE, self.image_tokens[-1])
 
     @property
     def batch_sizes(self) -> list[int]:

@@ -7,14 +7,17 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Int32
 from tqdm import tqdm
 
 from kdtree_jax.decode.round import RoundResult
 from kdtree_jax.decode.weights import Weights
+from kdtree_jax.images.sizing import Patches
 from kdtree_jax.layers.parameter import named_parameters, with_values
 from kdtree_jax.runner.buckets import Batch, Buckets, Mode, RoundSize
+from kdtree_jax.runner.image_steps import EncodeStep
 from kdtree_jax.runner.masks import Masks
 from kdtree_jax.runner.programs import Programs
 from kdtree_jax.runner.prompt_steps import CopyStep, NewRow, PrefillStep, ScoreStep, StartStep
@@ -29,6 +32,7 @@ from kdtree_jax.runner.round_steps import (
     allocate_handovers,
 )
 from kdtree_jax.runner.step import Limits, Needs, State, Step
+from kdtree_jax.scheduler.image_rows import ImageRows
 from kdtree_jax.scheduler.plan import Start, Tile
 from kdtree_jax.scheduler.sequence import Sequence
 from kdtree_jax.sharding import REPLICATED, device_zeros
@@ -64,11 +68,16 @@ class ModelRunner:
         self.pages = pages
         vocab_size = weights.target.config.vocab_size
         self.limits = Limits(
-            buckets.max_num_seqs, max_model_len, vocab_size, weights.stop_token_ids
+            buckets.max_num_seqs,
+            max_model_len,
+            vocab_size,
+            weights.stop_token_ids,
+            takes_images=bool(buckets.image_rows),
         )
+        self.image_rows = ImageRows(buckets.image_rows)  # what the state's `image_table` holds
         self.programs = Programs(weights, buckets, capture_collectives=capture_collectives)
         self.ready: set[Batch] = set()
-        self.can_score = self.compiling = False
+        self.can_score = self.can_encode = self.compiling = False
         self.compile_seconds = self.last_compile_seconds = 0.0
         # Called between programs. It may raise, so that closing need not wait for them all.
         self.on_progress: Callable[[], None] = lambda: None
@@ -80,13 +89,20 @@ class ModelRunner:
         self._with_trees = with_trees
 
     def prepare(
-        self, batches: Iterable[Batch], *, scoring: bool = False, progress: bool = False
+        self,
+        batches: Iterable[Batch],
+        *,
+        scoring: bool = False,
+        images: bool = False,
+        progress: bool = False,
     ) -> None:
-        """Compiles all that these batches can need, all prefill, and perhaps prompt scoring."""
+        """Compiles all that these batches can need, all prefill, and what else is asked for."""
         batches = list(batches)
         steps: list[Step] = [*map(PrefillStep, self.buckets.prefill_tiles), CopyStep()]
         if scoring:
             steps += map(ScoreStep, self.buckets.prefill_tiles)
+        if images:
+            steps += self.encode_steps()
         for batch in batches:
             steps.append(StartStep(batch.mode))
             for size in self.buckets.round_sizes_for(batch.size):
@@ -94,6 +110,17 @@ class ModelRunner:
         self.compile(steps, progress=progress)
         self.ready.update(batches)
         self.can_score |= scoring
+        self.can_encode |= images
+
+    def is_prepared(self, batch: Batch, *, scoring: bool, images: bool) -> bool:
+        lacks = (scoring and not self.can_score) or (images and not self.can_encode)
+        return batch in self.ready and not lacks
+
+    def encode_steps(self) -> list[EncodeStep]:
+        """By rising size."""
+        if (vision := self.weights.target.config.vision) is None:
+            return []
+        return [EncodeStep(tokens, vision.token_bytes) for tokens in self.buckets.image_tokens]
 
     def round_steps(self, size: RoundSize, mode: Mode) -> list[Step]:
         steps: list[Step] = [DraftStep(size)] if size.tree.budget else []
@@ -130,10 +157,17 @@ class ModelRunner:
                 self.run(step, *inputs)
         jax.block_until_ready((self.state, self._handovers))
 
-    def prefill(self, tiles: list[Tile]) -> Array:
+    def encode(self, patches: Patches, grid: tuple[int, int], rows: Int32[np.ndarray, "_"]) -> None:
+        """Writes an image's embeddings to these rows of the table."""
+        step = next(step for step in self.encode_steps() if step.tokens >= len(patches))
+        self.run(step, step.inputs(patches, grid, rows))
+
+    def prefill(
+        self, tiles: list[Tile], image_rows: Int32[np.ndarray, "tiles 64"] | None = None
+    ) -> Array:
         """Returns an array that is ready when the pass has run."""
         step = PrefillStep(self.buckets.tiles_for(len(tiles)))
-        return self.run(step, step.inputs(self.limits, tiles))
+        return self.run(step, step.inputs(self.limits, tiles, image_rows))
 
     def score(self, tiles: list[Tile]) -> Int32[Array, "tiles 64 1+2*K"]:
         """Of the pass that was just sent."""
@@ -193,6 +227,7 @@ class ModelRunner:
             model: {name: w[...] for name, w in named_parameters(vars(self.weights)[model]).items()}
             for model in ("target", "drafter")
         }
+        self.image_rows.clear()
         self._set_weights(jax.eval_shape(lambda weights: weights, self.weights))
         try:
             yield arrays
@@ -205,6 +240,7 @@ class ModelRunner:
         for array in jax.tree.leaves(self.state):
             array.delete()  # two caches would not fit
         self._handovers.clear()
+        self.image_rows.clear()
         self.state = self._allocate()
 
     def release(self) -> None:
@@ -244,7 +280,12 @@ class ModelRunner:
         slots, settings = jax.tree.map(for_each_slot, (new.row, new.settings))
         pass_shape = self.buckets.prefill_tiles[-1], PAGE_SIZE, target.config.hidden_size
         prefilled = device_zeros(pass_shape, target.runtime.dtype, replicated)
-        return State(*self.weights.allocate_caches(self.pages), slots, settings, prefilled)
+        state = State(*self.weights.allocate_caches(self.pages), slots, settings, prefilled)
+        if not self.limits.takes_images:
+            return state
+        table_shape = self.buckets.image_rows, target.config.hidden_size
+        table = device_zeros(table_shape, target.runtime.dtype, replicated)
+        return state._replace(image_table=table)
 
 
 def _fetching(array: Array) -> Array:

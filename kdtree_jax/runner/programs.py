@@ -37,13 +37,15 @@ class Programs:
 
     def set_weights(self, weights: Weights) -> None:
         # Rows carry the stop ids, so models that differ only in those share their programs.
-        whole = replace(weights, stop_token_ids=())
-        target: Any = copy.copy(weights.target)
-        target.layers = nnx.List()
+        text = replace(weights, target=weights.target.without_vision(), stop_token_ids=())
+        seeing: Any = copy.copy(weights.target)
+        seeing.layers = nnx.List()
+        head = seeing.without_vision()
         views = {
-            Needs.LAYERS: whole,
-            Needs.DRAFTER: replace(whole, target=target),
-            Needs.HEAD: replace(whole, target=target, drafter=None),
+            Needs.LAYERS: text,
+            Needs.DRAFTER: replace(text, target=head),
+            Needs.HEAD: replace(text, target=head, drafter=None),
+            Needs.VISION: replace(text, target=seeing, drafter=None),
         }
         # Flattening NNX modules on every call would take longer than a small model's round.
         self._weights = {needs: jax.tree.flatten(view) for needs, view in views.items()}

@@ -23,6 +23,7 @@ from kdtree_jax.runner.buckets import Mode
 from kdtree_jax.runner.masks import Masks
 from kdtree_jax.runner.report import Report, make_report, pack_scores
 from kdtree_jax.runner.step import Limits, Needs, State, Step, host_array, scatter, with_settings
+from kdtree_jax.scheduler.image_rows import NO_ROW
 from kdtree_jax.scheduler.plan import Start, Tile
 from kdtree_jax.scheduler.sequence import Sequence
 from pallas_kernels.attention.geometry import PAGE_SIZE
@@ -35,9 +36,12 @@ class PrefillStep(Step):
 
     tiles: int
     needs = Needs.LAYERS
+    reads = ("image_table",)
     writes = "target_cache", "drafter_cache", "prefilled"
 
-    def inputs(self, limits: Limits, tiles: list[Tile]) -> Tiles:
+    def inputs(
+        self, limits: Limits, tiles: list[Tile], image_rows: Int32[Any, "_ 64"] | None = None
+    ) -> Tiles:
         token_ids: Any = np.full((self.tiles, PAGE_SIZE), PAD, np.int32)
         starts: Any = np.zeros(self.tiles, np.int32)
         for index, (sequence, page) in enumerate(tiles):
@@ -45,7 +49,10 @@ class PrefillStep(Step):
             token_ids[index, : len(tokens)] = tokens
             starts[index] = page * PAGE_SIZE
         sequences = [tile.sequence for tile in tiles]
-        return Tiles(token_ids, starts, limits.page_table(sequences, self.tiles))
+        rows: Any = np.full_like(token_ids, NO_ROW) if limits.takes_images else None
+        if image_rows is not None:
+            rows[: len(tiles)] = image_rows
+        return Tiles(token_ids, starts, limits.page_table(sequences, self.tiles), rows)
 
     def idle_inputs(self, limits: Limits) -> tuple[Tiles]:
         return (self.inputs(limits, []),)
@@ -53,7 +60,7 @@ class PrefillStep(Step):
     def __call__(self, weights: Weights, state: State, inputs: tuple[Tiles]) -> tuple[State, Array]:
         """Its report only gives the host something to wait for."""
         [tiles] = inputs
-        caches, hidden = prefill_tiles(weights, state.caches, tiles)
+        caches, hidden = prefill_tiles(weights, state.caches, tiles, state.image_table)
         prefilled = state.prefilled.at[: self.tiles].set(hidden)
         return state.with_caches(caches)._replace(prefilled=prefilled), tiles.starts
 

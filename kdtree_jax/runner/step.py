@@ -28,6 +28,7 @@ class State(NamedTuple):
     slots: Rows = _NOT_GIVEN  # a row for each slot, without its settings and page table
     settings: tuple[Sampler, LogitEdits] = _NOT_GIVEN  # likewise by slot
     prefilled: Float[Array, "tiles 64 hidden"] = _NOT_GIVEN  # the last prefill pass's final states
+    image_table: Float[Array, "rows hidden"] = _NOT_GIVEN  # embeddings from the vision tower
 
     # What one step of a round hands to the next. Each size of round has its own.
     tree: Tree = _NOT_GIVEN
@@ -46,9 +47,10 @@ class Needs(Enum):
     """The weights that a step is given. Each array adds a microsecond to its dispatch, and Kimi's
     layers have over a thousand."""
 
-    HEAD = auto()  # the target without its layers
+    HEAD = auto()  # the target without its layers and its vision tower
     DRAFTER = auto()  # that, and the drafter
-    LAYERS = auto()  # everything
+    LAYERS = auto()  # that, and the layers
+    VISION = auto()  # the head, and the vision tower
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Limits:
     max_model_len: int
     vocab_size: int
     stop_token_ids: tuple[int, ...]  # the model's own
+    takes_images: bool = False
 
     def page_table(self, sequences: list[Sequence], rows: int) -> Int32[Any, "rows P"]:
         table = np.full((rows, pages_for(self.max_model_len)), NO_PAGE, np.int32)

@@ -2,6 +2,9 @@
 
 import hashlib
 from array import array
+from collections.abc import Sequence
+
+from kdtree_jax.images.prompt_image import PromptImage
 
 
 def first_hash(salt: str | None) -> bytes:
@@ -9,9 +12,17 @@ def first_hash(salt: str | None) -> bytes:
     return hashlib.sha256(ascii(salt).encode()).digest()
 
 
-def next_hash(previous: bytes, token_ids: list[int]) -> bytes:
-    """A cryptographic hash, since a collision would give one user another's context."""
-    return hashlib.sha256(previous + array("i", token_ids).tobytes()).digest()
+def next_hash(previous: bytes, token_ids: list[int], images: Sequence[PromptImage] = ()) -> bytes:
+    """A cryptographic hash, since a collision would give one user another's context.
+
+    `images` are those that the tokens overlap. Their ids are the same for any image of one size.
+    """
+    page_hash = hashlib.sha256(previous + array("i", token_ids).tobytes()).digest()
+    for image in images:
+        page_hash = hashlib.sha256(
+            f"{image.digest} at {image.start} ".encode() + page_hash
+        ).digest()
+    return page_hash
 
 
 class PrefixCache:

@@ -6,7 +6,7 @@ and may get a new owner while a step that uses it is still on its way.
 
 from bisect import insort
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from operator import attrgetter
 
@@ -23,10 +23,18 @@ class Scheduler:
         tiles_a_step: the prefill budget, in pages.
         round_tokens: the most that one round adds to a sequence.
         lookahead: the most that the steps in flight and the next one add.
+        has_pixels: says whether the images in a page are at hand, so that it can be computed.
     """
 
     def __init__(
-        self, *, slots: int, pages: int, tiles_a_step: int, round_tokens: int, lookahead: int
+        self,
+        *,
+        slots: int,
+        pages: int,
+        tiles_a_step: int,
+        round_tokens: int,
+        lookahead: int,
+        has_pixels: Callable[[Tile], bool] = lambda _: True,
     ) -> None:
         self.pool = PagePool(pages)
         self.running: list[Sequence] = []  # oldest first
@@ -35,6 +43,7 @@ class Scheduler:
         self._tiles_a_step = tiles_a_step
         self._round_tokens = round_tokens
         self._lookahead = lookahead
+        self._has_pixels = has_pixels
         self._arrivals = count()
 
     @property
@@ -127,7 +136,7 @@ class Scheduler:
             tile = last_tiles.get(sequence.page_hash(page)) if may_share else None
             if tile is not None:
                 self._count_cached(sequence, len(sequence.page_tokens(page)))
-            elif len(plan.tiles) < budget:
+            elif len(plan.tiles) < budget and self._has_pixels(Tile(sequence, page)):
                 tile = len(plan.tiles)
                 plan.tiles.append(Tile(sequence, page))
             else:

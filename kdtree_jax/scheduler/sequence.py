@@ -1,8 +1,11 @@
 """The engine thread's record of one request. No other thread sees it."""
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.images.prompt_image import PromptImage
 from kdtree_jax.layers.cache import pages_for
 from kdtree_jax.scheduler.prefix_cache import first_hash, next_hash
 from kdtree_jax.text.grammar.grammar import GrammarError
@@ -19,6 +22,7 @@ class Sequence:
     prompt_length: int
     max_length: int  # of `token_ids`
     arrival: int = 0
+    images: tuple[PromptImage, ...] = ()  # in the prompt's order
 
     # If it has a grammar:
     matcher: Matcher | None = None  # it catches up with `token_ids` when a mask is due
@@ -79,6 +83,12 @@ class Sequence:
     def page_tokens(self, page: int) -> list[int]:
         return self.token_ids[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
 
+    def page_images(self, page: int) -> tuple[PromptImage, ...]:
+        """Those with a token in this page."""
+        first = bisect_right(self.images, page * PAGE_SIZE, key=attrgetter("end"))
+        last = bisect_left(self.images, (page + 1) * PAGE_SIZE, key=attrgetter("start"))
+        return self.images[first:last]
+
     def tokens_to_score(self, page: int) -> list[int]:
         """The prompt tokens that this page's states predict, if their scores are still wanted.
 
@@ -90,12 +100,15 @@ class Sequence:
         return self.token_ids[first : min(first + PAGE_SIZE, self.prompt_length)]
 
     def page_hash(self, page: int) -> bytes:
-        """Of its salt and all its tokens up to the end of its `page`th page, which may be short."""
+        """Of its salt, tokens and images up to the end of its `page`th page, which may be short."""
         chain = self._hashes
         if not chain:
             chain.append(first_hash(self.params.cache_salt))
         while len(chain) <= min(page + 1, len(self.token_ids) // PAGE_SIZE):
-            chain.append(next_hash(chain[-1], self.page_tokens(len(chain) - 1)))
+            chain.append(self._hash_after(len(chain) - 1))
         if page + 1 < len(chain):
             return chain[page + 1]
-        return next_hash(chain[page], self.page_tokens(page))
+        return self._hash_after(page)
+
+    def _hash_after(self, page: int) -> bytes:
+        return next_hash(self._hashes[page], self.page_tokens(page), self.page_images(page))

@@ -1,12 +1,13 @@
-"""Kimi K2.6's text model, which has the DeepSeek V3 architecture."""
+"""Kimi K2.6: a text model with the DeepSeek V3 architecture, and a vision tower."""
 
+import copy
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32, UInt8
 
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers import context_parallel, int4
@@ -18,6 +19,8 @@ from kdtree_jax.layers.mla import MLA, MLAConfig
 from kdtree_jax.layers.moe import MoE, MoEConfig
 from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.layers.stream import Stream, fusing_backend
+from kdtree_jax.layers.vision import VISION_PREFIXES, Projector, VisionTower
+from kdtree_jax.layers.vision_config import VisionConfig
 from kdtree_jax.targets.protocol import TargetPass
 from pallas_kernels.attention import attention_backend
 from pallas_kernels.experts import routed_experts_backend
@@ -42,6 +45,7 @@ class KimiConfig:
     tied_embeddings: bool
     tensor_prefix: str
     prediction_layers: int  # multi-token prediction layers after the last real one; unused
+    vision: VisionConfig | None = None
 
     @classmethod
     def from_config(cls, config: Fields) -> "KimiConfig":
@@ -127,6 +131,9 @@ class Kimi(nnx.Module):
         )
         self.norm = RMSNorm(config.hidden_size, config.norm_eps, runtime.dtype)
         self.lm_head = Head(config.vocab_size, config.hidden_size, runtime)
+        if config.vision is not None:
+            self.vision_tower = VisionTower(config.vision, runtime)
+            self.mm_projector = Projector(config.vision, config.hidden_size, runtime.dtype)
 
     def __call__(
         self,
@@ -134,8 +141,9 @@ class Kimi(nnx.Module):
         cache: Cache,
         metadata: AttentionMetadata,
         tap_ids: Sequence[int] = (),
+        embeddings: Float[Array, "B Q hidden"] | None = None,
     ) -> TargetPass:
-        stream = Stream.of(self.embed(token_ids))
+        stream = Stream.of(self.embed(token_ids) if embeddings is None else embeddings)
         live = token_ids.ravel() >= 0
         metadata = context_parallel.on_this_device(metadata, self.runtime)
         outputs = []
@@ -152,6 +160,19 @@ class Kimi(nnx.Module):
 
     def embed(self, token_ids: Int32[Array, "*shape"]) -> Float[Array, "*shape hidden"]:
         return self.embed_tokens(token_ids)
+
+    def embed_image(
+        self, pixels: UInt8[Array, "tokens bytes"], grid: Int32[Array, "2"]
+    ) -> Float[Array, "tokens hidden"]:
+        return self.mm_projector(self.vision_tower(pixels, grid))
+
+    def without_vision(self) -> "Kimi":
+        if self.config.vision is None:
+            return self
+        text = copy.copy(self)
+        text.config = replace(self.config, vision=None)
+        del text.vision_tower, text.mm_projector
+        return text
 
     def logits(self, hidden: Float[Array, "... hidden"]) -> Float32[Array, "... vocab_shard"]:
         return self.lm_head(hidden)
@@ -184,12 +205,14 @@ class Kimi(nnx.Module):
         }
 
     def tensor_name(self, weight_name: str) -> str:
+        if weight_name.startswith(VISION_PREFIXES):
+            return weight_name
         inner = "" if weight_name.startswith("lm_head.") else "model."
         return self.config.tensor_prefix + inner + weight_name
 
     def ignores_tensor(self, bare_name: str) -> bool:
-        if bare_name.startswith(("vision_tower.", "mm_projector.")):
-            return True
+        if bare_name.startswith(VISION_PREFIXES):
+            return self.config.vision is None
         layer = re.match(r"layers\.(\d+)\.", bare_name)
         past_last = int(layer[1]) - self.config.num_layers if layer else -1
         return 0 <= past_last < self.config.prediction_layers

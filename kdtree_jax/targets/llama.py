@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from flax import nnx
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32, UInt8
 
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout, Pages
@@ -64,6 +64,10 @@ class LlamaConfig:
     def has_latent_cache(self) -> bool:
         return False
 
+    @property
+    def vision(self) -> None:
+        return None
+
     def split_sizes(self) -> dict[str, int]:
         return {
             "num_attention_heads": self.attention.heads,
@@ -117,8 +121,9 @@ class Llama(nnx.Module):
         cache: Cache,
         metadata: AttentionMetadata,
         tap_ids: Sequence[int] = (),
+        embeddings: Float[Array, "B Q hidden"] | None = None,
     ) -> TargetPass:
-        stream = Stream.of(self.embed(token_ids))
+        stream = Stream.of(self.embed(token_ids) if embeddings is None else embeddings)
         outputs = []
         kv = []
         written = []
@@ -145,6 +150,14 @@ class Llama(nnx.Module):
 
     def embed(self, token_ids: Int32[Array, "*shape"]) -> Float[Array, "*shape hidden"]:
         return self.embed_tokens(token_ids)
+
+    def embed_image(
+        self, pixels: UInt8[Array, "tokens bytes"], grid: Int32[Array, "2"]
+    ) -> Float[Array, "tokens hidden"]:
+        raise TypeError("this model has no vision tower")
+
+    def without_vision(self) -> "Llama":
+        return self
 
     def logits(self, hidden: Float[Array, "... hidden"]) -> Float32[Array, "... vocab_shard"]:
         if self.config.tied_embeddings:

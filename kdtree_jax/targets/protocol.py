@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32, UInt8
 
 from kdtree_jax.layers.cache import AttentionMetadata, Cache, CacheLayout
 from kdtree_jax.layers.runtime import Runtime
+from kdtree_jax.layers.vision_config import VisionConfig
 
 
 class TargetPass(NamedTuple):
@@ -40,6 +41,10 @@ class TargetConfig(Protocol):
     def has_latent_cache(self) -> bool:
         """Whether its attention is MLA, whose cache the devices cannot split by heads."""
 
+    @property
+    def vision(self) -> VisionConfig | None:
+        """None if it reads only text."""
+
     def split_sizes(self) -> dict[str, int]:
         """The sizes that the device count must divide, by name."""
 
@@ -62,10 +67,22 @@ class Target(Protocol):
         cache: Cache,
         metadata: AttentionMetadata,
         tap_ids: Sequence[int] = (),
+        embeddings: Float[Array, "B Q hidden"] | None = None,
     ) -> TargetPass:
-        """Runs new tokens, of which -1 is padding. Only packed prefill writes the cache."""
+        """Runs new tokens, of which -1 is padding. Only packed prefill writes the cache.
+
+        `embeddings` replace the tokens' own, as an image's do.
+        """
 
     def embed(self, token_ids: Int32[Array, "*shape"]) -> Float[Array, "*shape hidden"]: ...
+
+    def embed_image(
+        self, pixels: UInt8[Array, "tokens bytes"], grid: Int32[Array, "2"]
+    ) -> Float[Array, "tokens hidden"]:
+        """Takes `Sizing.cut`'s patches, perhaps padded, and their rows and columns of tokens."""
+
+    def without_vision(self) -> "Target":
+        """The text model alone. It shares this one's weights."""
 
     def logits(self, hidden: Float[Array, "... hidden"]) -> Float32[Array, "... vocab_shard"]: ...
 

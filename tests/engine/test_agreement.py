@@ -11,6 +11,7 @@ from kdtree_jax import SamplingParams
 from kdtree_jax.engine import commands
 from kdtree_jax.hosts.agreement import Hosts
 from kdtree_jax.hosts.job import Job
+from kdtree_jax.images.prompt_image import PromptImage
 from kdtree_jax.runner.prompt_steps import ScoreStep
 from kdtree_jax.text.grammar.grammar import Grammar
 from tests.support import engines
@@ -83,10 +84,13 @@ def test_hosts_meet_after_compiling_and_before_anything_runs(llm, monkeypatch):
 def test_a_prompt_travels_once_for_all_its_samples():
     long_prompt = list(range(10_000))
     grammar = Grammar('start: "a"')
-    samples = [(long_prompt, SamplingParams(seed=seed), grammar) for seed in range(8)]
-    submit = commands.Submit(3, 0, [*samples, ([1], SamplingParams(), None)])
+    image = PromptImage("digest", rows=2, columns=3, start=5, load=bytes)
+    samples = [(long_prompt, SamplingParams(seed=seed), grammar, ()) for seed in range(8)]
+    submit = commands.Submit(3, 0, [*samples, ([1], SamplingParams(), None, (image,))])
     text = json.dumps(commands.to_json([submit]))
     assert len(text) < 2 * len(json.dumps(long_prompt))
     [received] = commands.from_json(json.loads(text))
     assert [each[:2] for each in received.requests] == [each[:2] for each in submit.requests]
-    assert [each and each.lark for *_, each in received.requests] == [grammar.lark] * 8 + [None]
+    grammars = [each and each.lark for _, _, each, _ in received.requests]
+    assert grammars == [grammar.lark] * 8 + [None]
+    assert [images for *_, images in received.requests] == [()] * 8 + [(image,)]
