@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from kdtree_jax.decode.setting_checks import require_thinking_budget
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, quote
 from kdtree_jax.server.api.body import Section
 from kdtree_jax.server.api.conversation import Conversation, past_call
 from kdtree_jax.server.api.logprobs import Speller, scored
 from kdtree_jax.server.api.openai import ChoicesReply, SamplingBody
+from kdtree_jax.server.api.prompt_logprobs import prompt_logprobs, require_few_scores
 from kdtree_jax.server.api.reply import Json
 from kdtree_jax.server.choice import Update
 from kdtree_jax.server.model import REASONING_FIELDS, ServedModel
@@ -21,10 +23,11 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 class Thinking(Section):
     """Moonshot's switch."""
 
-    IGNORED = {"budget_tokens", "effort"}
+    IGNORED = {"effort"}
 
     type: Literal["enabled", "disabled"] = "enabled"
     keep: Literal["all"] | None = None
+    budget_tokens: int | None = None  # Anthropic's, which gateways pass on
 
 
 class ChatBody(SamplingBody):
@@ -62,11 +65,20 @@ class ChatBody(SamplingBody):
         limit = self.max_completion_tokens
         request = self._conversation().request(
             model,
-            **self.settings(),
+            **self.settings() | {"thinking_token_budget": self._thinking_budget()},
             max_tokens=self.max_tokens if limit is None else limit,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
+        if self.prompt_logprobs is not None:
+            require_few_scores([request], self.prompt_logprobs)
         return ChatReply(model, [request], self)
+
+    def _thinking_budget(self) -> int | None:
+        if self.thinking is None or self.thinking.budget_tokens is None:
+            return self.thinking_token_budget
+        if self.thinking_token_budget not in (None, self.thinking.budget_tokens):
+            raise UserError("thinking.budget_tokens and thinking_token_budget differ; give one")
+        return require_thinking_budget(self.thinking.budget_tokens, "thinking.budget_tokens")
 
     def _conversation(self) -> Conversation:
         for index, tool in enumerate(self.tools or ()):
@@ -108,6 +120,15 @@ class ChatReply(ChoicesReply):
 
     def events(self, update: Update) -> Iterator[Json]:
         return super().events(update._replace(is_first=False))
+
+    def whole(self, updates: list[Update]) -> Json:
+        whole = super().whole(updates)
+        output = self.choices[0].output
+        params = output.request.params
+        if params.prompt_logprobs:
+            scores = prompt_logprobs(output, self._speller, params.prompt_top_logprobs)
+            whole["prompt_logprobs"] = scores
+        return whole
 
     def no_content(self) -> Json:
         return {"delta": {}, "logprobs": None}

@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+from kdtree_jax.decode.sampling_params import SamplingParams
+from kdtree_jax.decode.setting_checks import require_logprobs
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, quote
 from kdtree_jax.server.api.logprobs import Speller, scored
 from kdtree_jax.server.api.openai import ChoicesReply, SamplingBody, limit_repeats
+from kdtree_jax.server.api.prompt_logprobs import prompt_logprobs, require_few_scores
 from kdtree_jax.server.api.reply import Json, to_json_in_pieces
 from kdtree_jax.server.api.tokens import without_leading_ids
 from kdtree_jax.server.choice import Update
@@ -27,30 +30,35 @@ class CompletionBody(SamplingBody):
 
     def prepare(self, model: ServedModel) -> "CompletionReply":
         prompts = self._prompts()
-        wants_scores = self.logprobs is not None and self.logprobs is not False
-        # An echo alone is the one thing that needs no new token.
-        scores_prompt = self.echo and (wants_scores or self.max_tokens == 0)
-        params = model.sampling(
-            **self.settings(),
-            max_tokens=self.max_tokens,
-            logprobs=self.logprobs,
-            prompt_logprobs=(self.logprobs or True) if scores_prompt else None,
-        )
+        params = self._params(model)
         if (count := len(prompts) * params.n) > MAX_OUTPUTS:
             raise UserError(f"prompts times n is {count:,}, and the limit is {MAX_OUTPUTS:,}")
         requests: list[Request] = []
         for index, prompt in enumerate(prompts):
             label = f"prompt {index}" if len(prompts) > 1 else "the prompt"
-            ids = model.inputs.prompt_ids(prompt, params, label, allow_special=True)
             if isinstance(prompt, str) and not self.add_special_tokens:
-                ids = without_leading_ids(model, prompt, ids)
-                ids = model.inputs.prompt_ids(ids, params, label)
+                ids = model.inputs.encode(prompt, params, label, allow_special=True)
+                prompt = without_leading_ids(model, prompt, ids)
+            ids = model.inputs.prompt_ids(prompt, params, label, allow_special=True)
             # The settings are checked, and their grammar is built, once for all the prompts.
             first = requests[0] if requests else model.inputs.request(ids, params, label)
-            requests.append(first._replace(prompt_ids=ids))
+            requests.append(model.inputs.with_thought_limit(first._replace(prompt_ids=ids)))
         if self.echo or self.return_token_ids or model.tokenizer is None:
             limit_repeats(requests, 1 + params.prompt_top_logprobs)
+        if self.prompt_logprobs is not None:
+            require_few_scores(requests, self.prompt_logprobs, copies=params.n)
+        if params.truncate_prompt_tokens:  # an echo shows what the model saw
+            prompts = [request.prompt_ids for request in requests]
         return CompletionReply(model, requests, self, prompts)
+
+    def _params(self, model: ServedModel) -> SamplingParams:
+        settings = self.settings()
+        logprobs = require_logprobs("logprobs", self.logprobs)
+        # An echo alone is the one thing that needs no new token.
+        if self.echo and (logprobs or self.max_tokens == 0):
+            echoed = 0 if isinstance(logprobs, bool) else logprobs
+            settings["prompt_logprobs"] = max(echoed, self.prompt_logprobs or 0)
+        return model.sampling(**settings, max_tokens=self.max_tokens, logprobs=logprobs)
 
     def _prompts(self) -> list[Any]:
         prompt = self.prompt
@@ -73,6 +81,7 @@ class CompletionReply(ChoicesReply):
         self._speller = Speller(model.tokenizer, as_ids=body.return_tokens_as_token_ids)
         self._offsets = [0] * len(self.choices)
         self._echo = body.echo
+        self._prompt_alternatives = body.prompt_logprobs
         echoes = [self._as_text(prompt) if body.echo else "" for prompt in prompts]
         self._echoes = [echo for echo in echoes for _ in range(requests[0].params.n)]
 
@@ -91,6 +100,8 @@ class CompletionReply(ChoicesReply):
         content: Json = {"text": echo + update.piece.text, "logprobs": None}
         if choice.request.params.logprobs:
             content["logprobs"] = self._logprobs(update)
+        if (alternatives := self._prompt_alternatives) is not None:
+            content["prompt_logprobs"] = prompt_logprobs(choice.output, self._speller, alternatives)
         if self.gives_ids and update.is_first:
             content["prompt_token_ids"] = choice.request.prompt_ids
         return content
@@ -105,7 +116,8 @@ class CompletionReply(ChoicesReply):
         tokens = list(scored(choice.output.token_ids, choice.output.scores, update.tokens))
         if self._echo and update.is_first:
             scores = choice.output.first_sample.prompt_scores
-            tokens[:0] = scored(choice.request.prompt_ids, scores, slice(None))
+            alternatives = choice.request.params.top_logprobs
+            tokens[:0] = scored(choice.request.prompt_ids, scores, slice(None), alternatives)
         offset = self._offsets[choice.index]
         logprobs, self._offsets[choice.index] = self._speller.for_text(tokens, offset)
         return logprobs

@@ -1,6 +1,7 @@
 """Log-probabilities in OpenAI's two shapes."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from kdtree_jax.client.output import ScoreLists
@@ -16,8 +17,13 @@ class Scored(NamedTuple):
     top: dict[int, float] | None
 
 
-def scored(token_ids: Sequence[int], scores: ScoreLists, span: slice) -> Iterator[Scored]:
+def scored(
+    token_ids: Sequence[int], scores: ScoreLists, span: slice, alternatives: int | None = None
+) -> Iterator[Scored]:
+    """`alternatives` keeps only so many of those that `scores` has."""
     tops = iter(scores.top[span])
+    if alternatives is not None:
+        tops = (top and dict(islice(top.items(), alternatives)) for top in tops)
     for token_id, logprob in zip(token_ids[span], scores.logprobs[span], strict=True):
         yield Scored(token_id, logprob, next(tops, None))
 
@@ -43,7 +49,7 @@ class Speller:
     def for_chat(self, tokens: Iterator[Scored]) -> Json:
         def entry(token_id: int, logprob: float | None) -> Json:
             name = self.name(token_id)
-            return {"token": name, "logprob": _finite(logprob), "bytes": list(self.spell(token_id))}
+            return {"token": name, "logprob": finite(logprob), "bytes": list(self.spell(token_id))}
 
         content = [
             entry(token_id, logprob) | {"top_logprobs": [entry(*e) for e in (top or {}).items()]}
@@ -59,7 +65,7 @@ class Speller:
             offset += sum(byte & 0xC0 != 0x80 for byte in self.spell(token.token_id))
         logprobs = {
             "tokens": [self.name(token.token_id) for token in tokens],
-            "token_logprobs": [_finite(token.logprob) for token in tokens],
+            "token_logprobs": [finite(token.logprob) for token in tokens],
             "top_logprobs": list(map(self._alternatives, tokens)),
             "text_offset": offsets,
         }
@@ -71,9 +77,9 @@ class Speller:
             return None
         named: Json = {}
         for token_id, logprob in ((token.top or {}) | {token.token_id: token.logprob}).items():
-            named.setdefault(self.name(token_id), _finite(logprob))
+            named.setdefault(self.name(token_id), finite(logprob))
         return named
 
 
-def _finite(logprob: float | None) -> float | None:
+def finite(logprob: float | None) -> float | None:
     return None if logprob is None else max(_LOWEST, logprob)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from kdtree_jax.server.api.reply import Json, Reply, arguments_of, new_id
+from kdtree_jax.server.api.reply import Json, Reply, arguments_of, weight_versions
 from kdtree_jax.server.choice import Update, Usage
 from kdtree_jax.server.errors import HttpError
 from kdtree_jax.text.tools.calls import ToolCall
@@ -13,6 +13,8 @@ _SIGNATURE = "unsigned"
 
 
 class MessagesReply(Reply):
+    ID_PREFIX = "msg_"
+
     _blocks = 0  # that were started
     _open: str | None = None  # the type of the last one, until it is stopped
 
@@ -25,7 +27,7 @@ class MessagesReply(Reply):
             *([{"type": "text", "text": text}] if text else []),
             *(_tool_use(call, arguments_of(call)) for call in calls),
         ]
-        return self._message | {"content": content, "usage": self._usage(), **self._stop(update)}
+        return self._message | {"content": content, **self._totals(update), **self._stop(update)}
 
     def opening_events(self) -> Iterator[Json]:
         """The cached tokens are not known yet. The last event has the whole usage."""
@@ -47,7 +49,7 @@ class MessagesReply(Reply):
             yield from self._stop_block()
         if update.finish_reason is not None:
             yield from self._stop_block()
-            yield {"type": "message_delta", "delta": self._stop(update), "usage": self._usage()}
+            yield {"type": "message_delta", "delta": self._stop(update), **self._totals(update)}
             yield {"type": "message_stop"}
 
     def heartbeat(self) -> str:
@@ -59,7 +61,7 @@ class MessagesReply(Reply):
     @cached_property
     def _message(self) -> Json:
         return {
-            "id": new_id("msg_"),
+            "id": self.id,
             "type": "message",
             "role": "assistant",
             "model": self.model.name,
@@ -92,11 +94,16 @@ class MessagesReply(Reply):
             return {"stop_reason": reason, "stop_sequence": stop_string}
         if update.finish_reason == "tool_calls":
             reason = "tool_use"
+        elif update.finish_reason == "abort":  # a client may send the turn back to continue it
+            reason = "pause_turn"
         elif len(output.token_ids) < output.request.params.max_tokens:
             reason = "model_context_window_exceeded"
         else:
             reason = "max_tokens"
         return {"stop_reason": reason, "stop_sequence": None}
+
+    def _totals(self, update: Update) -> Json:
+        return {"usage": self._usage(), "weight_versions": weight_versions(update.choice)}
 
     def _usage(self) -> Json:
         """Here the cached tokens are not among the input tokens."""

@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from kdtree_jax.decode.setting_checks import MAX_TOP_LOGPROBS
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, require_int
 from kdtree_jax.server.api.body import Body, Section
-from kdtree_jax.server.api.reply import Json, Reply, new_id, to_json
+from kdtree_jax.server.api.reply import Json, Reply, to_json, weight_versions
 from kdtree_jax.server.choice import Update, Usage
 from kdtree_jax.server.errors import HttpError
 from kdtree_jax.server.model import ServedModel
@@ -18,7 +19,7 @@ from kdtree_jax.text.grammar.response_format import schema_of
 MAX_N = 128
 MAX_REPEATED = 1_000_000  # ids and scores of a prompt, summed over its samples after the first
 LABELS = {
-    *("user", "metadata", "store", "safety_identifier", "service_tier", "request_id"),
+    *("user", "metadata", "store", "safety_identifier", "service_tier", "request_id", "rid"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
 }
 # SGLang's and vLLM's fields that their routers add to every request.
@@ -26,6 +27,7 @@ ROUTERS_DEFAULTS: dict[str, list[Any]] = {"priority": [0], "return_hidden_states
 _SAME_NAMES = {
     *("temperature", "top_p", "top_k", "min_p", "stop_token_ids", "ignore_eos", "min_tokens"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "cache_salt"),
+    *("truncate_prompt_tokens", "thinking_token_budget"),
 }
 
 
@@ -41,6 +43,7 @@ class StructuredOutputs(Section):
 
     json_schema: Json | None = Field(default=None, alias="json")
     regex: str | None = None
+    choice: list[str] | None = None
 
 
 class SamplingBody(Body):
@@ -51,8 +54,7 @@ class SamplingBody(Body):
         "best_of": [1],
         "use_beam_search": [False],
         "length_penalty": [1],
-        "include_stop_str_in_output": [False],
-        "no_stop_trim": [False],
+        "truncation_side": ["left"],
         "skip_special_tokens": [False, True],
         "spaces_between_special_tokens": [False, True],
         "bad_words": [[]],
@@ -70,7 +72,7 @@ class SamplingBody(Body):
     logit_bias: Any = None
     response_format: Any = None
 
-    # vLLM's, and SGLang's `regex`:
+    # vLLM's, and SGLang's `regex` and `no_stop_trim`:
     top_k: Any = None
     min_p: Any = None
     repetition_penalty: Any = None
@@ -80,6 +82,11 @@ class SamplingBody(Body):
     cache_salt: Any = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     regex: str | None = None
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: Any = None
+    thinking_token_budget: Any = None
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
@@ -91,7 +98,16 @@ class SamplingBody(Body):
             "n": require_int("n", self.n, 1, MAX_N),
             "seed": self._seed(),
             "stop": None if self.stop == "" else self.stop,
+            "include_stop_str_in_output": self.include_stop_str_in_output or self.no_stop_trim,
+            "prompt_logprobs": self._prompt_alternatives(),
         }
+
+    def _prompt_alternatives(self) -> int | None:
+        if self.prompt_logprobs is None:
+            return None
+        if self.stream:
+            raise UserError("prompt_logprobs cannot be streamed; leave out stream")
+        return require_int("prompt_logprobs", self.prompt_logprobs, 0, MAX_TOP_LOGPROBS)
 
     def _seed(self) -> int | None:
         """OpenAI's seeds are signed, and vLLM takes -1 for none."""
@@ -105,6 +121,7 @@ class SamplingBody(Body):
             ("json_schema", self.structured_outputs.json_schema),
             ("regex", self.structured_outputs.regex),
             ("regex", self.regex),
+            ("choice", self.structured_outputs.choice),
         ]
         given = [(name, value) for name, value in offers if value is not None]
         if len(given) > 1:
@@ -123,7 +140,6 @@ def limit_repeats(requests: list[Request], values_a_token: int) -> None:
 
 
 class ChoicesReply(Reply):
-    ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
@@ -132,7 +148,7 @@ class ChoicesReply(Reply):
         self.gives_ids = body.return_token_ids or model.tokenizer is None
         self._options = body.stream_options
         self._head = {
-            "id": new_id(self.ID_PREFIX),
+            "id": self.id,
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
             "created": self.created,
             "model": model.name,
@@ -175,7 +191,9 @@ class ChoicesReply(Reply):
 
     def whole(self, updates: list[Update]) -> Json:
         choices = list(map(self._choice, updates))
-        return self.chunk(choices, is_first=True) | {"usage": self._usage()}
+        # SGLang's place for it.
+        metadata = {"weight_version": self.choices[0].output.weight_versions[-1].version}
+        return self.chunk(choices, is_first=True) | {"usage": self._usage(), "metadata": metadata}
 
     def _stream_chunk(self, choice: Json, *, is_first: bool = False) -> Json:
         chunk = self.chunk([choice], is_first=is_first)
@@ -189,6 +207,8 @@ class ChoicesReply(Reply):
         choice = {"index": update.choice.index, **content, "finish_reason": update.finish_reason}
         if self.gives_ids:
             choice["token_ids"] = update.choice.output.token_ids[update.tokens]
+        if update.finish_reason is not None:
+            choice["weight_versions"] = weight_versions(update.choice)
         return choice
 
     def must_send(self, update: Update) -> bool:

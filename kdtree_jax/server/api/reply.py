@@ -6,11 +6,12 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import asdict
 from itertools import batched
-from typing import Any
+from typing import Any, ClassVar
 
 from kdtree_jax.engine.request import Request
-from kdtree_jax.server.choice import Update, make_choices
+from kdtree_jax.server.choice import Choice, Update, make_choices
 from kdtree_jax.server.errors import HttpError
 from kdtree_jax.server.model import ServedModel
 from kdtree_jax.text.tools.calls import ToolCall
@@ -39,6 +40,10 @@ def arguments_of(call: ToolCall) -> Json:
     return json.loads(call.arguments, parse_float=lambda n: max(-largest, min(float(n), largest)))
 
 
+def weight_versions(choice: Choice) -> list[Json]:
+    return list(map(asdict, choice.output.weight_versions))
+
+
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
@@ -46,12 +51,16 @@ def new_id(prefix: str) -> str:
 class Reply(ABC):
     """The methods that return a string give server-sent events."""
 
+    ID_PREFIX: ClassVar[str]
+
     def __init__(self, model: ServedModel, requests: list[Request], *, streams: bool) -> None:
+        self.id = new_id(self.ID_PREFIX)
         self.model = model
         self.streams = streams
         self.created = int(time.time())
         self.choices = make_choices(requests, model.tokenizer)
-        self.is_bulky = bool(requests[0].params.logprobs)  # so rendering it may take long
+        params = requests[0].params
+        self.is_bulky = bool(params.logprobs or params.prompt_logprobs)  # and so slow to render
         self._is_open = False
 
     def opening(self) -> str:

@@ -5,7 +5,7 @@ from itertools import count
 from typing import Any
 
 from kdtree_jax.engine.request import Request
-from kdtree_jax.server.api.reply import Json, Reply, new_id
+from kdtree_jax.server.api.reply import Json, Reply, new_id, weight_versions
 from kdtree_jax.server.api.responses_tools import Toolbox
 from kdtree_jax.server.choice import Update, Usage
 from kdtree_jax.server.errors import HttpError
@@ -30,6 +30,8 @@ _CALLS = {
 
 
 class ResponsesReply(Reply):
+    ID_PREFIX = "resp_"
+
     def __init__(
         self,
         model: ServedModel,
@@ -48,7 +50,7 @@ class ResponsesReply(Reply):
         self._text_type: str | None = None
         self._pieces: list[str] = []
         self._response = {
-            "id": new_id("resp_"),
+            "id": self.id,
             "object": "response",
             "created_at": self.created,
             "model": model.name,
@@ -78,6 +80,9 @@ class ResponsesReply(Reply):
         if update.finish_reason == "length":
             yield from self._close_text("incomplete")
             yield self._end("incomplete", incomplete_details={"reason": "max_output_tokens"})
+        elif update.finish_reason == "abort":
+            yield from self._close_text("incomplete")
+            yield self._end("incomplete")
         elif update.finish_reason is not None:
             yield from self._close_text()
             yield self._end("completed")
@@ -149,6 +154,7 @@ class ResponsesReply(Reply):
             "output_tokens_details": {"reasoning_tokens": usage.reasoning},
             "total_tokens": usage.prompt + usage.output,
         }
+        fields["weight_versions"] = weight_versions(self.choices[0])
         response = self._response | fields | {"status": status, "output": self._items}
         return self._event(status, response=response)
 
