@@ -1,6 +1,7 @@
 """`Options` as flags."""
 
 import argparse
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +15,13 @@ from kdtree_jax.options import DECLARATIONS, Options
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("model")
-    for name, (kind, meaning, _) in DECLARATIONS.items():
+    add_option_flags(parser.add_argument_group("model"), DECLARATIONS)
+
+
+def add_option_flags(group: Any, names: Iterable[str]) -> None:
+    """`group` is a parser, or one of its groups."""
+    for name in names:
+        kind, meaning, _ = DECLARATIONS[name]
         default = getattr(Options, name)
         values: dict[str, Any] = {"type": kind.parse, "choices": kind.choices}
         if kind.parse is bool:

@@ -26,6 +26,11 @@ def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
     add("--prompt-ids", type=token_ids, metavar="1,2,3", help="token ids, used as they are")
     add("--prompts-file", type=Path, metavar="FILE", help="JSON Lines, CSV, or one prompt a line")
     add("--chat", action="store_true", help="talk to a chat model; Ctrl-D ends")
+    add_template_flags(group)
+
+
+def add_template_flags(group: Any) -> None:
+    """Those that `make_request` reads. `group` is a parser, or one of its groups."""
     add = group.add_argument
     add("--system-prompt", help="needs a chat template")
     add("--ignore-chat-template", action="store_true", help="continue the text as it stands")
