@@ -18,6 +18,7 @@ from kdtree_jax.layers.parameter import (
     with_values,
 )
 from kdtree_jax.layers.prepare import preparable_modules
+from kdtree_jax.loading.float_experts import packed_names, quantize
 from kdtree_jax.loading.new_weights import Part
 from kdtree_jax.loading.transfer import put_shards
 
@@ -32,7 +33,9 @@ class Replacer:
         self._preparable = preparable_modules(declared)
 
     def replace(self, part: Part, value: Any) -> None:
-        weight = self._weights[part.name]
+        if (weight := self._weights.get(part.name)) is None:
+            self._replace_float_expert(part, value)
+            return
         if part.name not in self._arrays:
             self._replace_rearranged(part.name, self._placed(value, weight, weight.dtype))
             return
@@ -44,6 +47,15 @@ class Replacer:
             new = _with_expert(old, part.expert, self._placed(value, matrix, old.dtype))
         self._arrays[part.name] = new
         new.block_until_ready()
+
+    def _replace_float_expert(self, part: Part, matrix: Any) -> None:
+        """It is cast to the loaded scales' dtype, and each device quantises its own share."""
+        words, scales = packed_names(part.name)
+        dtype = self._arrays[scales].dtype
+        declared = declare(matrix.shape, dtype, self._weights[scales].axes[1:])
+        packed = quantize(self._placed(matrix, declared, dtype))
+        self.replace(Part(words, part.expert), packed.words)
+        self.replace(Part(scales, part.expert), packed.scales)
 
     def _placed(self, value: Any, weight: Parameter, dtype: Any) -> Array:
         """Always a copy, since the caller may go on to change or donate its own array."""

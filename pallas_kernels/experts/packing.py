@@ -36,6 +36,11 @@ def quantize(matrix: Float32[Array, "*rows columns"]) -> Packed:
     """The scales are bfloat16, and put each group's largest magnitude at level 7."""
     groups = matrix.reshape(*matrix.shape[:-1], -1, GROUP)
     scales = jnp.maximum(jnp.abs(groups).max(-1) / 7, 1e-12).astype(jnp.bfloat16)
-    levels = jnp.clip(jnp.round(groups / scales[..., None]), -8, 7).astype(jnp.int32)
-    nibbles = (levels + _OFFSET).reshape(*matrix.shape[:-1], -1, PER_WORD)
-    return Packed((nibbles << _SHIFTS).sum(-1, dtype=jnp.int32), scales)
+    return Packed(pack((groups / scales[..., None]).reshape(matrix.shape)), scales)
+
+
+def pack(values: Float[Array, "*rows columns"]) -> Int32[Array, "*rows columns/8"]:
+    """Rounds each to the nearest level."""
+    levels = jnp.clip(jnp.round(values), -8, 7).astype(jnp.int32)
+    nibbles = (levels + _OFFSET).reshape(*values.shape[:-1], -1, PER_WORD)
+    return (nibbles << _SHIFTS).sum(-1, dtype=jnp.int32)

@@ -5,7 +5,9 @@ import signal
 
 import pytest
 
+from kdtree_jax import LLM
 from tests.support import commands, toy, two_hosts
+from tests.support.requests import PLAIN
 
 ON_CPU = {"env": {"JAX_PLATFORMS": "cpu"}}
 
@@ -18,17 +20,33 @@ def finish_both(processes):
 
 
 @pytest.fixture(scope="module")
-def seen(toy_target, toy_drafter):
+def folder(tmp_path_factory):
+    """Each process works in a folder of its own, and both can see "floats"."""
+    folder = tmp_path_factory.mktemp("hosts")
+    floats = toy.TARGET | {"quantization_config": None}
+    for name in "floats", "0/mine":
+        toy.write_like_kimi(folder / name, floats, toy.target_tensors(floats))
+    (folder / "1").mkdir()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def seen(toy_target, toy_drafter, folder):
     port = commands.free_port()
     script = "-m", two_hosts.__name__, port
     results = finish_both(
-        [commands.start(*script, rank, toy_target, toy_drafter, **ON_CPU) for rank in (0, 1)]
+        [
+            commands.start(*script, rank, toy_target, toy_drafter, folder, **ON_CPU)
+            for rank in (0, 1)
+        ]
     )
     assert [result.returncode for result in results] == [0, 0], [r.stderr for r in results]
     return [json.loads(result.stdout.splitlines()[-1]) for result in results]
 
 
-def test_under_overload_and_aborts_every_process_gets_one_hosts_tokens(seen, llm):
+def test_under_overload_and_aborts_every_process_gets_one_hosts_tokens(
+    seen, llm, folder, toy_target
+):
     expected = [each.token_ids for each in llm.generate(two_hosts.PROMPTS, two_hosts.EACH)]
     for process in seen:
         assert process["overload"] == expected and process["preemptions"] > 0
@@ -40,6 +58,15 @@ def test_under_overload_and_aborts_every_process_gets_one_hosts_tokens(seen, llm
     assert seen[0]["alone"] == expected[0]
     [constrained] = llm.generate(two_hosts.PROMPTS[:1], two_hosts.CONSTRAINED)
     assert seen[0]["constrained"] == constrained.token_ids
+
+    [thought] = llm.generate([two_hosts.THINKING], two_hosts.BRIEFLY)
+    assert seen[0]["thought"] == seen[1]["thought"] == thought.token_ids
+
+    assert seen[0]["refusal"].startswith("process 1: mine is not a folder")
+    with LLM(toy_target, **PLAIN) as updated:
+        updated.update_weights(folder / "floats")
+        [after] = updated.generate(two_hosts.PROMPTS[:1], two_hosts.EACH[0])
+    assert seen[0]["updated"] == after.token_ids != expected[0] and seen[0]["version"] == "1"
 
     # One fixture, so that two workers do not each start the processes.
     assert seen[0]["errors"] == seen[1]["errors"] and len(seen[0]["errors"]) == 3

@@ -1,7 +1,6 @@
 """After an update, the engine is one that was loaded with the new weights."""
 
 import weakref
-from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -13,15 +12,20 @@ from safetensors.numpy import load_file
 
 from kdtree_jax import LLM
 from kdtree_jax.errors import UserError
-from kdtree_jax.layers.parameter import named_parameters
 from kdtree_jax.loading.blueprint import Blueprint
 from tests.support import engines, oracles, probes, toy
+from tests.support.new_weights import (
+    HEAD,
+    NEW,
+    NORM,
+    OLD,
+    FailingMidway,
+    arrays_of,
+    assert_same_weights,
+)
 from tests.support.requests import PLAIN, PROMPTS, TWENTY
 
-OLD = toy.target_tensors()
-# Reversing each tensor's rows gives other weights of the same kind.
-NEW = {name: a if name.endswith("_shape") else a[::-1].copy() for name, a in OLD.items()}
-NORM, HEAD = "model.norm.weight", "lm_head.weight"
+UP = "model.layers.1.mlp.experts.0.up_proj"
 SOME = [
     HEAD,
     "model.layers.1.self_attn.q_a_proj.weight",
@@ -41,20 +45,6 @@ def new_folder(tmp_path_factory):
 def fresh(toy_target):
     with LLM(toy_target, **PLAIN) as llm:
         yield llm
-
-
-def arrays_of(llm):
-    weights = engines.when_idle(llm, lambda loop: named_parameters(loop.runner.weights))
-    return {name: weight[...] for name, weight in weights.items()}
-
-
-def assert_same_weights(llm, other):
-    ours, theirs = arrays_of(llm), arrays_of(other)
-    assert ours.keys() == theirs.keys()
-    for name, array in ours.items():
-        assert array.dtype == theirs[name].dtype, name
-        assert array.sharding.is_equivalent_to(theirs[name].sharding, array.ndim), name
-        np.testing.assert_array_equal(array, theirs[name], name)
 
 
 def addresses_of(llm):
@@ -128,7 +118,11 @@ def test_a_trainers_state_dict_loads_with_its_fused_experts_and_tied_head(config
         ({NORM: OLD[NORM][1:]}, r"has shape \[63\]"),
         ({NORM: np.ones(64, np.int32)}, "has dtype int32"),
         ({NORM: [1.0] * 64}, "must be an array, got list"),
-        ({"model.layers.1.mlp.experts.0.up_proj.weight": OLD[NORM]}, "its experts are INT4"),
+        ({f"{UP}.weight": OLD[NORM]}, r"has shape \[64\], but config.json implies \[256, 64\]"),
+        (
+            {f"{UP}.weight": np.zeros((256, 64)), f"{UP}.weight_scale": OLD[f"{UP}.weight_scale"]},
+            "give either the float weight or those two",
+        ),
     ],
 )
 def test_a_mistake_is_found_before_anything_is_replaced(bad, message, llm, outputs):
@@ -168,17 +162,8 @@ def test_other_mistakes_are_named(llm, tmp_path):
 
 
 def test_after_a_failure_midway_requests_are_refused_until_all_is_replaced(fresh, outputs):
-    class Failing(UserDict):
-        reads = 0
-
-        def __getitem__(self, name):
-            self.reads += 1
-            if self.reads == 4:  # both are checked, and one is replaced
-                raise OSError("the disk is gone")
-            return super().__getitem__(name)
-
     with pytest.raises(OSError, match="the disk is gone"):
-        fresh.update_weights(Failing({name: NEW[name] for name in (HEAD, NORM)}))
+        fresh.update_weights(FailingMidway())
     with pytest.raises(RuntimeError, match="failed midway"):
         fresh.generate([PROMPTS[0]], TWENTY)
     with pytest.raises(RuntimeError, match="such as the target's lm_head"):

@@ -1,6 +1,7 @@
 """What each of two processes runs for tests/engine/test_hosts.py. It prints one JSON object."""
 
 import json
+import os
 import sys
 import time
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ EACH = [
     for limit in (10, 90, 80, 20, 70, 30)
 ]
 CONSTRAINED = SamplingParams(regex="[a-z]{9}-[0-9]{9}", temperature=1, seed=1)
+THINKING = [1, toy.SPECIAL_IDS["<think>"]]
+BRIEFLY = SamplingParams(max_tokens=8, thinking_token_budget=3, ignore_eos=True)
 
 
 @contextmanager
@@ -52,6 +55,9 @@ def same_calls(llm):
         seen["stopped"] = llm.generate([PROMPTS[1]], stop)[0].token_ids
     seen["own collective"] = multihost_utils.process_allgather(np.int32(1)).tolist()
     seen["unseeded"] = llm.generate([[1]], replace(EACH[0], seed=None))[0].token_ids
+    llm.pause("wait")
+    llm.resume()
+    seen["thought"] = llm.generate([THINKING], BRIEFLY)[0].token_ids
     return seen
 
 
@@ -74,21 +80,40 @@ def first_process_alone(llm):
         time.sleep(patience)
         impatient.close()
     seen = {"alone": alone(client, EACH[0]), "constrained": alone(client, CONSTRAINED)}
+    seen |= updates_alone(client)
     llm.close()
     return seen
+
+
+def updates_alone(client):
+    """As the control routes do. Only this process has the folder "mine"."""
+    engine, updates = client.engine, client.weight_updates
+    deliveries = SimpleQueue()
+    engine.pause("keep", on_every_host=False).result()
+    request = client.config.inputs.request(PROMPTS[0], EACH[0])
+    Call(engine, deliveries.put, on_every_host=False).submit([request])
+    refusal = updates.apply(updates.open("mine", None), on_every_host=False).result()
+    version = updates.apply(updates.open("../floats", None), on_every_host=False).result()
+    engine.resume(on_every_host=False).result()
+    return {"refusal": str(refusal), "version": version, "updated": read(request, deliveries)}
 
 
 def alone(client, params):
     deliveries = SimpleQueue()
     request = client.config.inputs.request(PROMPTS[0], params)
     Call(client.engine, deliveries.put, on_every_host=False).submit([request])
+    return read(request, deliveries)
+
+
+def read(request, deliveries):
     output = OutputProcessor(request, None)
     while output.finish_reason is None:
         output.add(*deliveries.get())
     return output.token_ids
 
 
-def main(port, rank, target, drafter):
+def main(port, rank, target, drafter, folder):
+    os.chdir(f"{folder}/{rank}")
     jax.distributed.initialize(f"127.0.0.1:{port}", 2, rank)
     options = {"dtype": "float32", "max_num_seqs": 2, "max_cache_tokens": toy.CONTEXT}
     llm = LLM(target, drafter, tensor_parallel_size=2, **options)

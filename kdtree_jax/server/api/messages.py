@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from kdtree_jax.decode.setting_checks import require_thinking_budget
 from kdtree_jax.errors import UserError
 from kdtree_jax.server.api.body import Body, Section
 from kdtree_jax.server.api.conversation import Conversation, named_choice
@@ -15,9 +16,10 @@ from kdtree_jax.text.parts import type_of
 
 
 class Thinking(Section):
-    IGNORED = {"budget_tokens", "display", "block_binding"}
+    IGNORED = {"display", "block_binding"}
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = None
 
 
 class ToolChoice(Section):
@@ -110,6 +112,7 @@ class MessagesBody(CountTokensBody):
     cache_salt: Any = None
 
     def prepare(self, model: ServedModel) -> Reply:
+        budget = None if self.thinking is None else self.thinking.budget_tokens
         output_format = self.output_config.format or self.output_format
         request = self.conversation(model).request(
             model,
@@ -119,6 +122,7 @@ class MessagesBody(CountTokensBody):
             top_p=self.top_p,
             top_k=self.top_k,
             cache_salt=self.cache_salt,
+            thinking_token_budget=require_thinking_budget(budget, "thinking.budget_tokens"),
             json_schema=output_format and output_format.json_schema,
         )
         return MessagesReply(model, [request], streams=self.stream)

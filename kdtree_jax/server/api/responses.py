@@ -19,6 +19,7 @@ from kdtree_jax.server.model import ServedModel
 _SAME_NAMES = {
     *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "cache_salt"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("thinking_token_budget", "include_stop_str_in_output"),
 }
 
 
@@ -85,6 +86,8 @@ class ResponsesBody(Body):
     stop: Any = None
     seed: Any = None
     cache_salt: Any = None
+    thinking_token_budget: Any = None
+    include_stop_str_in_output: bool = False
     chat_template_kwargs: Json = {}
 
     def prepare(self, model: ServedModel) -> ResponsesReply:
