@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-_CASES = "streams", "mixed", "turn", "worst"
+_CASES = "streams", "observing", "mixed", "turn", "worst"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -25,7 +25,7 @@ def running(client: EngineClient) -> Iterator[tuple[Server, int]]:
     """Yields the server and its port."""
     server = Server(client, ServedModel.read(client.config, ["bench"]), ServerOptions())
     with listen("127.0.0.1", 0) as listener:
-        thread = threading.Thread(target=server.serve_on, args=(listener,), daemon=True)
+        thread = threading.Thread(None, server.serve_on, "kdtree-server", [listener], daemon=True)
         thread.start()
         try:
             yield server, listener.getsockname()[1]

@@ -18,20 +18,12 @@ _OPENINGS = "def read_{}(path):\n", "class Table{}:\n", "import os\n\nLIMIT = {}
 
 
 def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    streams = require_int("--streams", args.streams, 1)
-    count = streams * require_int("--waves", args.waves, 1)
+    streams = args.streams
     repeats = require_int("--repeats", args.repeats, 1)
-    params = SamplingParams(max_tokens=args.max_tokens or 512, ignore_eos=True)
-    prompts = [_OPENINGS[index % len(_OPENINGS)].format(index) for index in range(count)]
-    config = make_config(argparse.Namespace(**vars(args) | {"max_num_seqs": streams}))
-    client = EngineClient(config)
-    batches = [Batch(size, Mode.GREEDY) for size in config.buckets.batch_sizes]
-    client.engine.run_when_idle("prepare", lambda loop: loop.runner.prepare(batches))
-    note(f"compiled in {client.compile_seconds:.0f} s")
-
+    client, prompts, params = set_up(args)
     with serving(client) as (_, send):
         turns = [
-            (_in_process(client, prompts, params), _over_http(send, prompts, params, streams))
+            (_in_process(client, prompts, params), over_http(send, prompts, params, streams))
             for _ in range(1 + repeats)
         ][1:]
     client.close()
@@ -40,12 +32,25 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         yield {
             "way": way,
             "streams": streams,
-            "requests": count,
+            "requests": len(prompts),
             "tokens/s": round(statistics.median(rates)),
             "slowest": round(min(rates)),
             "fastest": round(max(rates)),
             "% of LLM": 100 * statistics.median(rates) / baseline,
         }
+
+
+def set_up(args: argparse.Namespace) -> tuple[EngineClient, list[str], SamplingParams]:
+    streams = require_int("--streams", args.streams, 1)
+    count = streams * require_int("--waves", args.waves, 1)
+    params = SamplingParams(max_tokens=args.max_tokens or 512, ignore_eos=True)
+    prompts = [_OPENINGS[index % len(_OPENINGS)].format(index) for index in range(count)]
+    config = make_config(argparse.Namespace(**vars(args) | {"max_num_seqs": streams}))
+    client = EngineClient(config)
+    batches = [Batch(size, Mode.GREEDY) for size in config.buckets.batch_sizes]
+    client.engine.run_when_idle("prepare", lambda loop: loop.runner.prepare(batches))
+    note(f"compiled in {client.compile_seconds:.0f} s")
+    return client, prompts, params
 
 
 def _in_process(client: EngineClient, prompts: list[str], params: SamplingParams) -> float:
@@ -56,7 +61,7 @@ def _in_process(client: EngineClient, prompts: list[str], params: SamplingParams
     return tokens / (time.perf_counter() - start)
 
 
-def _over_http(send: Send, prompts: list[str], params: SamplingParams, streams: int) -> float:
+def over_http(send: Send, prompts: list[str], params: SamplingParams, streams: int) -> float:
     settings = {
         "max_tokens": params.max_tokens,
         "temperature": 0,
