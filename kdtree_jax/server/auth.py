@@ -2,26 +2,29 @@
 
 import hashlib
 import hmac
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kdtree_jax.server.errors import HttpError
 from kdtree_jax.server.json_responses import error_response
 
-OPEN_PATH = "/health"
+HEALTH_PATHS = "/health", "/ping"  # the second is SageMaker's name
+METRICS_PATHS = "/metrics", "/load"
 
 
 class RequireKey:
     """Refuses callers without one of the keys, before any route is looked for."""
 
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, keys: Sequence[str], open_paths: Collection[str]) -> None:
         self._app = app
+        self._open_paths = open_paths
         self._digests = [_digest(key.encode()) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["path"] != OPEN_PATH and not any(map(self._is_a_key, _credentials(scope))):
+        is_open = scope["path"] in self._open_paths
+        if not is_open and not any(map(self._is_a_key, _credentials(scope))):
             error = HttpError(401, "the API key is missing or wrong", "invalid_api_key")
             app = error_response(scope["path"], error)
         await app(scope, receive, send)

@@ -11,10 +11,12 @@ from kdtree_jax.client.async_submission import AsyncSubmission
 from kdtree_jax.server.api.body import Body
 from kdtree_jax.server.api.reply import Reply, to_json_in_pieces
 from kdtree_jax.server.auth import tenant_of
+from kdtree_jax.server.choice import summarize
 from kdtree_jax.server.errors import as_http_error, client_left
 from kdtree_jax.server.event_stream import EventStream
 from kdtree_jax.server.json_responses import error_response, json_response
 from kdtree_jax.server.open_request import OpenRequest
+from kdtree_jax.server.request_log import record_of
 from kdtree_jax.server.service import Service
 
 
@@ -23,24 +25,24 @@ class Endpoint:
 
     def __init__(self, service: Service, body_type: type[Body]) -> None:
         self._service = service
-        self._body_type = body_type
+        self.body_type = body_type
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         stream = EventStream(send)
-        status = 200
+        record = record_of(scope)
         try:
-            async with self._service.admit() as request:
+            async with self._service.admit(record) as request:
                 if response := await self._answer(request, Request(scope, receive), stream):
                     await response(scope, receive, send)
         except Exception as failure:
             error = as_http_error(failure)
-            status = error.status
+            record.fail(error)
             if stream.is_open:
                 await stream.fail(error)
             else:
                 await error_response(scope["path"], error)(scope, receive, send)
             del error  # its traceback refers to this frame
-        self._service.metrics.count_reply(scope["path"], status)
+        self._service.metrics.count_reply(scope["path"], record.status or 200)
 
     async def _answer(
         self, request: OpenRequest, http: Request, stream: EventStream
@@ -62,16 +64,19 @@ class Endpoint:
             shares = service.options.share_prefix_cache
             tenant = None if shares else tenant_of(http.scope, end_user)
             with service.submit(request, outputs, tenant) as submission:
-                if not reply.streams:
-                    return await _whole(submission, reply)
-                await stream.run(submission, reply)
-                return None
+                try:
+                    if not reply.streams:
+                        return await _whole(submission, reply)
+                    await stream.run(submission, reply)
+                    return None
+                finally:
+                    request.record.facts = summarize(reply.choices) | request.record.facts
         finally:
             hang_up.cancel()
 
     def _prepare(self, data: bytearray) -> tuple[Reply | Response, str]:
         model = self._service.model
-        body = self._body_type.parse(data)
+        body = self.body_type.parse(data)
         model.check_name(body.model)
         answer = body.prepare(model)
         return answer if isinstance(answer, Reply) else _bulky_response(answer), body.end_user

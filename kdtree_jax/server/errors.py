@@ -1,6 +1,7 @@
 """Failures as HTTP statuses, and in the shapes that clients read."""
 
 import logging
+import re
 import traceback
 from typing import Any
 
@@ -15,6 +16,12 @@ _ANTHROPIC_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+# A message shows a caller's text in three ways: after "got", in quotes or brackets, or after the
+# colon that ends our own words, where a template or a library explains itself.
+_OUR_LEAD = re.compile(r"(?:(?:prompt is too long|the body|[\w.\[\]]{1,80}): )?")
+_FOREIGN_END = re.compile(r"(: |,? got |(?<=^the body gives) ).*")
+_QUOTED = re.compile(r"""(?<![\w\]])(?:b?['"]|[\[{])(?:.*['"\]}]|.*)""")
+_UNKNOWN_FIELD = re.compile(r"the field '[\w.\[\]]{1,80}' is not supported; leave it out")
 
 
 class HttpError(Exception):
@@ -23,6 +30,17 @@ class HttpError(Exception):
         self.status = status
         self.message = message
         self.code = code
+
+    @property
+    def cause(self) -> str:
+        """For the log: the message without anything that the caller sent, but fields' names."""
+        message = one_line(self.message, 1000)
+        if self.status == 500:  # any library's words, after the error's type or our own
+            return message.partition(": ")[0]
+        if _UNKNOWN_FIELD.fullmatch(message):
+            return message
+        rest = _OUR_LEAD.sub("", message, 1)
+        return message.removesuffix(rest) + _QUOTED.sub("...", _FOREIGN_END.sub("", rest))
 
     def as_openai(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
@@ -34,7 +52,7 @@ class HttpError(Exception):
 
 
 def client_left() -> HttpError:
-    """Nobody reads this one. The status is nginx's, and shows only in the metrics."""
+    """Nobody reads this one. The status is nginx's, and shows only in the log and metrics."""
     return HttpError(499, "the client closed the connection")
 
 

@@ -4,17 +4,18 @@ import ipaddress
 import socket
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import uvicorn
 from starlette.types import Receive, Scope, Send
 
 from kdtree_jax.errors import UserError, require_int
-from kdtree_jax.server.auth import OPEN_PATH
+from kdtree_jax.server.auth import HEALTH_PATHS
 from kdtree_jax.server.connection import KEEP_ALIVE_SECONDS, http_config
 from kdtree_jax.server.errors import HttpError
 from kdtree_jax.server.json_responses import error_response, json_response
+from kdtree_jax.server.request_log import LogRequests
 
 
 def listen(host: str, port: int, *, has_key: bool = False) -> socket.socket:
@@ -36,9 +37,9 @@ def listen(host: str, port: int, *, has_key: bool = False) -> socket.socket:
 
 
 @contextmanager
-def answering_not_ready(listener: socket.socket) -> Iterator[None]:
+def answering_not_ready(listener: socket.socket, keys: Collection[str]) -> Iterator[None]:
     """Every request gets a 503 meanwhile, where it would otherwise wait for the whole load."""
-    server = uvicorn.Server(http_config(_not_ready))
+    server = uvicorn.Server(http_config(LogRequests(_not_ready, keys)))
     thread = threading.Thread(target=server.run, args=([listener.dup()],), daemon=True)
     thread.start()
     try:
@@ -55,7 +56,7 @@ def url_of(listener: socket.socket) -> str:
 
 async def _not_ready(scope: Scope, receive: Receive, send: Send) -> None:
     error = HttpError(503, "the model is still loading; try again later", "starting")
-    if scope["path"] == OPEN_PATH:
+    if scope["path"] in HEALTH_PATHS:
         response = json_response({"status": error.code}, error.status)
     else:
         response = error_response(scope["path"], error)

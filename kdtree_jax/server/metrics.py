@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import time
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -11,6 +12,8 @@ from kdtree_jax.client.client import EngineClient
 from kdtree_jax.client.output import OutputProcessor
 from kdtree_jax.client.submission import Observer
 from kdtree_jax.engine.delta import Delta
+from kdtree_jax.server.request_log import Record
+from pallas_kernels.attention.geometry import PAGE_SIZE
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
 _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
@@ -21,8 +24,13 @@ _COUNTERS = {
     "prefix_cache_hits": "Prompt tokens that were found there.",
     "num_preemptions": "Times that a request gave up its slot.",
     "spec_decode_num_drafts": "Trees that were verified.",
-    "spec_decode_num_draft_tokens": "Nodes of those trees, besides their roots.",
+    "spec_decode_num_draft_tokens": "Nodes that were verified in them, besides their roots.",
     "spec_decode_num_accepted_tokens": "Drafted tokens that were emitted.",
+}
+# production-stack's router reads these under the names that vLLM once gave them.
+_OLDER_NAMES = {
+    "gpu_prefix_cache_queries": "prefix_cache_queries",
+    "gpu_prefix_cache_hits": "prefix_cache_hits",
 }
 
 
@@ -42,6 +50,11 @@ class Metrics:
         self._first_token = self._histogram("time_to_first_token_seconds", "From arrival.")
         self._pause = self._histogram("inter_token_latency_seconds", "Between two chunks.")
         self._latency = self._histogram("e2e_request_latency_seconds", "From arrival to the end.")
+        self._queue = self._histogram("request_queue_time_seconds", "Until prefill begins.")
+        self._prefill = self._histogram("request_prefill_time_seconds", "Then to the first token.")
+        self._decode = self._histogram("request_decode_time_seconds", "Then to the last token.")
+        self._inference = self._histogram("request_inference_time_seconds", "Prefill and decode.")
+        self._token = self._histogram("request_time_per_output_token_seconds", "After the first.")
         self._prompts = self._histogram("request_prompt_tokens", "Prompt lengths.", _TOKENS)
         self._outputs = self._histogram("request_generation_tokens", "Output lengths.", _TOKENS)
         self._replies = Counter(
@@ -50,10 +63,12 @@ class Metrics:
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
-    def observer(self, arrival: float) -> Observer:
-        """Counts one request's outputs. `arrival` is in the event loop's time."""
+    def observer(self, record: Record) -> Observer:
+        """Counts the outputs of a request that is about to be submitted, and notes its times."""
+        submitted = time.monotonic()
         clock = asyncio.get_running_loop().time  # it stands still while a chunk's deltas are read
         last_chunk: dict[int, float] = {}  # by the id of each output that has started
+        first_token: dict[int, float] = {}
 
         def observe(output: OutputProcessor, delta: Delta, kept_tokens: int) -> None:
             self._count_delta(delta, kept_tokens)
@@ -61,12 +76,13 @@ class Metrics:
                 return
             now = clock()
             if id(output) not in last_chunk:
-                self._count_start(output, now - arrival)
+                first_token[id(output)] = time.monotonic()
+                self._count_start(output, record, submitted, first_token[id(output)])
             elif (pause := now - last_chunk[id(output)]) > 0:
                 self._pause.observe(pause)
             last_chunk[id(output)] = now
             if output.finish_reason is not None:
-                self._count_finish(output, now - arrival)
+                self._count_finish(output, record, first_token[id(output)])
 
         return observe
 
@@ -83,10 +99,14 @@ class Metrics:
         yield self._gauge("num_requests_running", "That have a slot.", status.running)
         yield self._gauge("num_requests_waiting", "That wait for one.", status.waiting)
         yield self._gauge("kv_cache_usage_perc", "The share of pages in use, up to 1.", in_use)
+        yield self._gauge("gpu_cache_usage_perc", "An older name of kv_cache_usage_perc.", in_use)
+        hit_rate = self.totals["prefix_cache_hits"] / (self.totals["prefix_cache_queries"] or 1)
+        yield self._gauge("gpu_prefix_cache_hit_rate", "Since the start.", hit_rate)
+        yield self._cache_config()
         for name, meaning in _COUNTERS.items():
-            counter = CounterMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
-            counter.add_metric([self._model_name], self.totals[name])
-            yield counter
+            yield self._counter(name, meaning, self.totals[name])
+        for older, name in _OLDER_NAMES.items():
+            yield self._counter(older, f"An older name of {name}.", self.totals[name])
         yield self._by("finished_reason", "request_success", "Ended requests.", self._finishes)
         rounds = self._rounds_by_length
         by_depth = {
@@ -95,28 +115,53 @@ class Metrics:
         }
         yield self._by("position", "spec_decode_num_accepted_tokens_per_pos", "By depth.", by_depth)
 
-    def _count_start(self, output: OutputProcessor, seconds: float) -> None:
+    def _cache_config(self) -> Metric:
+        """llm-d sizes its picture of the prefix cache by these labels."""
+        config = self._client.config
+        labels = {
+            "model_name": self._model_name,
+            "block_size": str(PAGE_SIZE),
+            "num_gpu_blocks": str(config.plan.pages),
+            "enable_prefix_caching": str(config.prefix_caching),
+        }
+        info = GaugeMetricFamily("vllm:cache_config_info", "Always 1.", labels=list(labels))
+        info.add_metric(list(labels.values()), 1)
+        return info
+
+    def _count_start(
+        self, output: OutputProcessor, record: Record, submitted: float, now: float
+    ) -> None:
         prompt_tokens = len(output.request.prompt_ids)
         self.totals["prompt_tokens"] += prompt_tokens
         self.totals["prefix_cache_queries"] += prompt_tokens
         self.totals["prefix_cache_hits"] += output.latest.cached_tokens
         self._prompts.observe(prompt_tokens)
-        self._first_token.observe(seconds)
+        scheduled = output.latest.scheduled_at or now
+        self._first_token.observe(now - record.arrival)
+        self._queue.observe(scheduled - submitted)
+        self._prefill.observe(now - scheduled)
+        record.facts.setdefault("queue", scheduled - submitted)
+        record.facts.setdefault("first_token", now - record.arrival)
 
     def _count_delta(self, delta: Delta, kept_tokens: int) -> None:
         self.deltas += 1
         self.totals["generation_tokens"] += kept_tokens
         if delta.from_round and delta.budget:
             self.totals["spec_decode_num_drafts"] += 1
-            self.totals["spec_decode_num_draft_tokens"] += delta.budget
+            self.totals["spec_decode_num_draft_tokens"] += delta.drafts
             self.totals["spec_decode_num_accepted_tokens"] += len(delta.token_ids) - 1
             self._rounds_by_length[len(delta.token_ids)] += 1
 
-    def _count_finish(self, output: OutputProcessor, seconds: float) -> None:
+    def _count_finish(self, output: OutputProcessor, record: Record, first_token: float) -> None:
+        now = time.monotonic()
         self._finishes[str(output.finish_reason)] += 1
         self.totals["num_preemptions"] += output.latest.preemptions
         self._outputs.observe(len(output.token_ids))
-        self._latency.observe(seconds)
+        self._latency.observe(now - record.arrival)
+        self._decode.observe(now - first_token)
+        self._inference.observe(now - (output.latest.scheduled_at or first_token))
+        if (later_tokens := len(output.token_ids) - 1) > 0:
+            self._token.observe((now - first_token) / later_tokens)
 
     def _histogram(self, name: str, meaning: str, buckets: list = _SECONDS) -> Histogram:
         family = Histogram(
@@ -128,6 +173,11 @@ class Metrics:
         gauge = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
         gauge.add_metric([self._model_name], value)
         return gauge
+
+    def _counter(self, name: str, meaning: str, value: float) -> Metric:
+        counter = CounterMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
+        counter.add_metric([self._model_name], value)
+        return counter
 
     def _by(self, label: str, name: str, meaning: str, counts: dict[str, int]) -> Metric:
         counter = CounterMetricFamily(f"vllm:{name}", meaning, labels=["model_name", label])

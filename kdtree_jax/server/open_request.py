@@ -6,13 +6,14 @@ from contextlib import asynccontextmanager
 
 from kdtree_jax.client.async_submission import AsyncSubmission
 from kdtree_jax.server.errors import HttpError
+from kdtree_jax.server.request_log import Record
 
 
 class OpenRequest:
     """Any part of the server may end it with an error, whatever it is waiting for."""
 
-    def __init__(self) -> None:
-        self.arrival = asyncio.get_running_loop().time()
+    def __init__(self, record: Record) -> None:
+        self.record = record
         self.is_uploaded = False
         self.submission: AsyncSubmission | None = None
         self._interrupt: asyncio.Timeout | None = None

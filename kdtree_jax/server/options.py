@@ -14,6 +14,7 @@ SWITCH_SECONDS = 0.0005
 class ServerOptions:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     share_prefix_cache: bool = False  # between credentials and end users
+    open_metrics: bool = False  # to callers without a key
     max_queued_requests: int = 1024  # besides those that run. Each sample of each prompt is one
     max_body_bytes: int = 16 * 2**20
     drain_seconds: int = 25  # Kubernetes and Slurm send SIGKILL 30 seconds after SIGTERM

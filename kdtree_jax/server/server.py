@@ -16,6 +16,7 @@ from kdtree_jax.server.errors import HttpError
 from kdtree_jax.server.listener import url_of
 from kdtree_jax.server.model import ServedModel
 from kdtree_jax.server.options import ServerOptions
+from kdtree_jax.server.request_log import LogRequests
 from kdtree_jax.server.service import Service
 
 _log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class Server(uvicorn.Server):
         self.app = make_app(self.service)
         self._deadline: float | None = None
         self._reported = dict(self.service.metrics.totals)
-        super().__init__(http_config(self.app))
+        super().__init__(http_config(LogRequests(self.app, options.api_keys)))
 
     def serve_on(self, listener: socket.socket) -> None:
         """Returns when it has drained, or the engine has died."""
@@ -86,4 +87,4 @@ class Server(uvicorn.Server):
             if trees := new["spec_decode_num_drafts"]:
                 length = 1 + new["spec_decode_num_accepted_tokens"] / trees
                 line += f", acceptance length {length:.2f}"
-            _log.info("%s %s", time.strftime("%F %T"), line)
+            _log.info("%s", line)

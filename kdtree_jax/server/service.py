@@ -13,6 +13,7 @@ from kdtree_jax.server.model import ServedModel
 from kdtree_jax.server.open_request import OpenRequest
 from kdtree_jax.server.options import ServerOptions
 from kdtree_jax.server.preparers import Preparers
+from kdtree_jax.server.request_log import Record
 from kdtree_jax.server.uploads import Uploads
 
 
@@ -41,9 +42,9 @@ class Service:
             raise HttpError(503, problem, "unhealthy")
 
     @asynccontextmanager
-    async def admit(self) -> AsyncIterator[OpenRequest]:
+    async def admit(self, record: Record) -> AsyncIterator[OpenRequest]:
         self.check()
-        request = OpenRequest()
+        request = OpenRequest(record)
         self.open.add(request)
         try:
             async with request.running():
@@ -68,7 +69,7 @@ class Service:
     ) -> Iterator[AsyncSubmission]:
         """However the block is left, nothing of the request stays in the engine."""
         self.require_places(request, len(outputs))
-        observe = self.metrics.observer(request.arrival)
+        observe = self.metrics.observer(request.record)
         request.submission = self._client.submit_async(outputs, observe, tenant)
         try:
             yield request.submission

@@ -136,6 +136,18 @@ def test_the_benchmark_runs_streams_and_mixed_traffic(scripted_folder, llm, monk
     assert [part[key] for part in parts for key in faults] == [0] * 20
 
 
+def test_the_benchmark_turns_logging_and_metrics_on_and_off(
+    scripted_folder, llm, monkeypatch, capsys
+):
+    monkeypatch.setattr(llm._client, "close", lambda: None)
+    monkeypatch.setattr("kdtree_jax.benchmarks.server.streams.EngineClient", lambda _: llm._client)
+    model = "--model", scripted_folder, "--tensor-parallel-size", 1
+    flags = *model, "--streams", 2, "--repeats", 1, "--max-tokens", 8, "--cases", "observing"
+    bench.main(["server", "--json", *map(str, flags)])
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [(row["log lines"], row["tokens counted"]) for row in rows] == [(0, 0), (4, 32)]
+
+
 def test_the_benchmark_measures_what_requests_cost(scripted_folder, llm, monkeypatch, capsys):
     monkeypatch.setattr(llm._client, "close", lambda: None)
     monkeypatch.setattr(llm._client.engine, "warm_up", lambda: None)

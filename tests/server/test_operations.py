@@ -14,8 +14,9 @@ from kdtree_jax.engine.loop import EngineLoop
 from kdtree_jax.inputs import InputProcessor
 from kdtree_jax.runner.model_runner import ModelRunner
 from kdtree_jax.server import preparers
+from kdtree_jax.version import __version__
 from tests.support.engines import assert_nothing_is_left, held_after
-from tests.support.servers import ENDLESS, MODEL, read, serving, wait_until
+from tests.support.servers import CITY, ENDLESS, MODEL, read, serving, wait_until
 
 PATH = "/v1/completions"
 SHORT = {"prompt": "It is "}
@@ -124,7 +125,7 @@ def test_a_client_that_does_not_read_holds_no_slot_and_loses_nothing(remote):
 
 def test_an_unknown_route_is_an_error_in_openais_shape(remote):
     assert remote.ask("/v1/embeddings", {})[1]["error"]["message"].endswith("'/v1/embeddings'")
-    assert (remote.ask("/docs")[0], remote.ask(PATH)[0]) == (404, 405)
+    assert (remote.ask("/redoc")[0], remote.ask(PATH)[0]) == (404, 405)
 
 
 def test_a_full_queue_is_a_503_at_once_and_a_large_body_a_413(llm):
@@ -244,9 +245,56 @@ def test_the_metrics_add_up(llm):
         assert (total("prefix_cache_hits"), total("generation_tokens")) == (64, 82)
         drafts, accepted = total("spec_decode_num_drafts"), total("spec_decode_num_accepted_tokens")
         assert drafts + accepted == 80 and accepted > drafts
-        assert total("spec_decode_num_draft_tokens") == 3 * drafts
+        assert accepted <= total("spec_decode_num_draft_tokens") <= 3 * drafts
         by_depth = [total("spec_decode_num_accepted_tokens_per_pos", position=p) for p in "012"]
         assert sum(by_depth) == accepted and by_depth == sorted(by_depth, reverse=True)
-        for histogram in "time_to_first_token_seconds", "e2e_request_latency_seconds":
-            assert remote.metric(f"{histogram}_count", model_name=MODEL) == 2
+        assert (total("gpu_prefix_cache_hits"), total("gpu_prefix_cache_queries")) == (64, 140)
+        assert remote.metric("gpu_prefix_cache_hit_rate") == 64 / 140
+        pages = str(llm._config.plan.pages)
+        assert remote.metric("cache_config_info", block_size="64", num_gpu_blocks=pages) == 1
+
+        def seconds(name):
+            assert remote.metric(f"{name}_seconds_count", model_name=MODEL) == 2
+            return remote.metric(f"{name}_seconds_sum")
+
+        queue, prefill, decode, inference = (
+            seconds(f"request_{each}_time") for each in ("queue", "prefill", "decode", "inference")
+        )
+        assert min(queue, prefill, decode) > 0 and prefill + decode == pytest.approx(inference)
+        assert queue + prefill < seconds("time_to_first_token")
+        assert seconds("time_to_first_token") + decode == pytest.approx(
+            seconds("e2e_request_latency")
+        )
+        assert 40 * seconds("request_time_per_output_token") == pytest.approx(decode)
         assert remote.metric("inter_token_latency_seconds_count") >= 2
+
+
+def test_draft_tokens_are_those_that_were_verified(llm):
+    """No token of this answer came before it, so the ngram drafter's trees are bare roots."""
+    with serving(llm._client) as remote:
+        remote.ok(PATH, SHORT)
+        assert remote.metric("spec_decode_num_drafts_total") == 3
+        assert remote.metric("spec_decode_num_draft_tokens_total") == 0
+
+
+def test_the_load_counts_outputs_that_run_or_wait(remote):
+    with held_after(0):
+        link = remote.start(PATH, SHORT | {"n": 3})
+        wait_until(lambda: remote.ok("/load") == {"server_load": 3})
+    assert read(link.getresponse())[0] == 200
+    assert remote.ok("/load") == {"server_load": 0}
+    assert remote.ok("/version") == {"version": __version__}
+
+
+def test_render_gives_the_ids_that_would_run_and_runs_nothing(remote):
+    tool = {"type": "function", "function": {"name": "get_weather", "parameters": CITY}}
+    chat = SONG | {"tools": [tool], "max_tokens": 1, "stream": True}
+    prompt_tokens = remote.metric("prompt_tokens_total")
+    rendered = remote.ok("/v1/chat/completions/render", chat)
+    texts = remote.ok(f"{PATH}/render", {"prompt": ["It is ", [5, 6]], "n": 2})
+    assert remote.metric("prompt_tokens_total") == prompt_tokens
+    ran = remote.ok("/v1/chat/completions", chat | {"return_token_ids": True})
+    assert rendered["token_ids"] == ran[0]["prompt_token_ids"]
+    assert {"temperature": 0.6, "max_tokens": 1}.items() <= rendered["sampling_params"].items()
+    ids = remote.ok("/tokenize", SHORT)["tokens"]
+    assert [each["token_ids"] for each in texts] == [ids, [5, 6]]

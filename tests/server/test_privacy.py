@@ -14,6 +14,7 @@ BODIES = {
     "/v1/responses": {"input": TEXT, "max_output_tokens": 1},
     "/v1/messages": {"messages": TURNS, "max_tokens": 1},
 }
+OPEN = "/health", "/ping"
 KEY = {"authorization": "Bearer secret"}
 
 
@@ -33,7 +34,14 @@ def test_every_route_but_health_needs_a_key(remote):
     for method, path in [*routes, ("GET", "/nowhere"), ("GET", "/health/../metrics")]:
         for headers in *wrong, *right:
             status, _ = remote.ask(re.sub("{.*}", MODEL, path), method=method, headers=headers)
-            assert (status == 401) == (headers in wrong and path != "/health"), (path, headers)
+            assert (status == 401) == (headers in wrong and path not in OPEN), (path, headers)
+
+
+def test_open_metrics_opens_the_metrics_and_the_load_alone(llm):
+    with serving(llm._client, api_keys=("secret",), open_metrics=True) as remote:
+        paths = {route.path for route in remote.server.app.routes}
+        opened = {path for path in paths if remote.ask(path, headers={})[0] != 401}
+    assert opened == {*OPEN, "/metrics", "/load"}
 
 
 @pytest.mark.parametrize("path", BODIES)

@@ -51,9 +51,10 @@ BRANCHES = [
 ]
 
 
-def served(folder):
+def served(folder, **options):
     """A model as requests see it. That needs no weights and no engine."""
-    return ServedModel.read(EngineConfig.make(Options(model=folder, tensor_parallel_size=1)), ["m"])
+    config = EngineConfig.make(Options(model=folder, tensor_parallel_size=1, **options))
+    return ServedModel.read(config, ["m"])
 
 
 def write(folder):

@@ -84,7 +84,7 @@ class Body(Section):
         return self._end_user
 
     @abstractmethod
-    def prepare(self, model: ServedModel) -> Reply | dict[str, Any]:
+    def prepare(self, model: ServedModel) -> Reply | dict[str, Any] | list[Any]:
         """The reply to fill from the engine, or the whole answer. It runs in a worker thread."""
 
 
