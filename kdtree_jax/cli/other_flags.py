@@ -201,7 +201,6 @@ _TABLE: dict[str, Rule] = {
     "--speculative-num-draft-tokens --speculative-num-steps": _use("--tree-budget"),
     "--speculative-eagle-topk": _use("--draft-topk"),
     "--watchdog-timeout": _use("--stall-seconds"),
-    "--admin-api-key": _use("--admin-key"),
     "--chunked-prefill-size": _none(f"a prefill pass has up to {GPU_PREFILL_SIZES[-1]} tokens"),
     "--disable-cuda-graph --cuda-graph-max-bs --enable-torch-compile": _GRAPHS,
 }

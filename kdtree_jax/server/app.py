@@ -73,6 +73,20 @@ def make_app(service: Service) -> FastAPI:
         """Of kdtree-jax."""
         return json_response({"version": __version__})
 
+    @app.get("/server_info")
+    @app.get("/model_info")
+    async def info() -> Response:
+        """What SGLang's router asks of a new replica."""
+        shards = model.inputs.blueprint.target.runtime.shards
+        return json_response(
+            {
+                "served_model_name": model.name,
+                "is_generation": True,
+                "tp_size": shards,
+                "dp_size": 1,
+            }
+        )
+
     @app.get("/v1/models")
     async def models() -> Response:
         """The names that the model is served under."""

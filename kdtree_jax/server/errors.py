@@ -20,8 +20,8 @@ _ANTHROPIC_TYPES = {
 # colon that ends our own words, where a template or a library explains itself.
 _OUR_LEAD = re.compile(r"(?:(?:prompt is too long|the body|[\w.\[\]]{1,80}): )?")
 _FOREIGN_END = re.compile(r"(: |,? got |(?<=^the body gives) ).*")
-_QUOTED = re.compile(r"""(?<![\w\]])(?:b?['"]|[\[{])(?:.*['"\]}]|.*)""")
-_UNKNOWN_FIELD = re.compile(r"the field '[\w.\[\]]{1,80}' is not supported; leave it out")
+_QUOTED = re.compile(r"""(?<![\w\]])(?:b?['"]|[\[{])(?:.*['"\]}]|.*)|(?<=\] is )-?\d+""")
+_UNKNOWN_NAME = re.compile(r"the (field|model) '[\w./:\[\]-]{1,80}' is not (supported|served here)")
 
 
 class HttpError(Exception):
@@ -33,12 +33,13 @@ class HttpError(Exception):
 
     @property
     def cause(self) -> str:
-        """For the log: the message without anything that the caller sent, but fields' names."""
+        """For the log: the message without anything that the caller sent, but the names of
+        fields and models."""
         message = one_line(self.message, 1000)
         if self.status == 500:  # any library's words, after the error's type or our own
             return message.partition(": ")[0]
-        if _UNKNOWN_FIELD.fullmatch(message):
-            return message
+        if unknown := _UNKNOWN_NAME.match(message):
+            return unknown[0]
         rest = _OUR_LEAD.sub("", message, 1)
         return message.removesuffix(rest) + _QUOTED.sub("...", _FOREIGN_END.sub("", rest))
 

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any, get_type_hints
 
@@ -46,7 +47,7 @@ def describe_routes(routes: Sequence[BaseRoute]) -> Json:
     paths: dict[str, Json] = {}
     for route in plain:
         body = bodies[route.path]
-        operation = _operation(route, (body or route.endpoint).__doc__)
+        operation = _operation(route, _meaning(body) if body else route.endpoint.__doc__)
         if body:
             content = {"application/json": {"schema": references[body, "validation"]}}
             operation["requestBody"] = {"required": True, "content": content}
@@ -59,6 +60,11 @@ def describe_routes(routes: Sequence[BaseRoute]) -> Json:
         "components": {"schemas": definitions["$defs"], "securitySchemes": _KEYS},
         "security": [{name: []} for name in _KEYS],
     }
+
+
+def _meaning(body: type) -> str | None:
+    """A module that has one body describes it at its top."""
+    return body.__doc__ or sys.modules[body.__module__].__doc__
 
 
 def _operation(route: Route, meaning: str | None) -> Json:

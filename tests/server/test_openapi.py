@@ -58,7 +58,7 @@ def test_a_schema_and_the_server_agree(document, scripted_folder, path):
     schema = document["components"]["schemas"][reference["schema"]["$ref"].rpartition("/")[2]]
     validator = Draft202012Validator(schema | {"components": document["components"]})
     base = {key: SMALLEST[key] for key in schema.get("required", ())}
-    base = base or {"/v1/responses": {"input": "a"}, "/tokenize": {"prompt": "a"}}[path]
+    base = base or {"/v1/responses": {"input": "a"}, "/tokenize": {"messages": TURNS}}[path]
 
     def is_taken(body):
         try:

@@ -62,6 +62,7 @@ def test_a_server_starts_from_vllms_recipe_and_says_what_it_runs(seen):
 
 def test_a_streamed_tool_loop_passes_the_router_and_its_second_turn_hits_the_cache(seen):
     first, second = seen["turns"]
+    assert seen["names"] == [first["model"]] * 2
     [call] = first["choices"][0]["message"]["tool_calls"]
     assert call["function"]["name"] == "get_weather"
     assert json.loads(call["function"]["arguments"]) == {"city": "Oslo"}

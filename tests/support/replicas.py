@@ -77,7 +77,8 @@ def tool_loop(router, model):
 def song(router, model, name, **fields):
     """Prompts that start differently go to whichever replica has the least."""
     body = {"model": model, "prompt": f"{name * 40}la-", "max_tokens": 30, "temperature": 0}
-    return router.start("/v1/completions", body | fields)
+    headers = {"authorization": f"Bearer {KEY}", "content-type": "application/json"}
+    return router.start("/v1/completions", body | fields, headers=headers)
 
 
 def text_of(response):
@@ -138,6 +139,7 @@ def main(model, scratch):
         start("router", *ROUTER.split())
         wait_until(lambda: answers(router, "/workers") and router.ok("/workers")["total"] == 2)
         wait_until(lambda: answers(router, "/readiness"))
+        seen["names"] = [worker["model_id"] for worker in router.ok("/workers")["workers"]]
         seen["turns"] = tool_loop(router, model)
         seen |= kill_a_replica(router, model, replicas, processes[1], scratch / "hold")
         processes[0].terminate()
