@@ -38,7 +38,7 @@ serve.command.run(serve.main)
 """
 ROUTER = f"""-m sglang_router.launch_router --host 127.0.0.1 --port 30000 --policy cache_aware
     --worker-urls http://127.0.0.1:8000 http://127.0.0.1:8001 --api-key {KEY}
-    --worker-startup-check-interval 1 --prometheus-host 127.0.0.1"""
+    --cb-failure-threshold 3 --worker-startup-check-interval 1 --prometheus-host 127.0.0.1"""
 
 
 def bring_loopback_up():
