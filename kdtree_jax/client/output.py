@@ -33,9 +33,12 @@ class ScoreLists:
             )
             self.top += map(dict, map(zip, ids, values))
 
-    def extend_ranks(self, scores: Scores) -> None:
-        better = np.asarray(scores.top_logprobs) > np.asarray(scores.logprobs)[:, None]
-        self.ranks += [n + 1 if n < better.shape[1] else None for n in better.sum(1).tolist()]
+    def extend_ranks(self, scores: Scores, token_ids: list[int]) -> None:
+        """`token_ids` are all of the prompt's. Ties rank as greedy decoding breaks them."""
+        start = len(self.ranks)
+        scored = np.array(token_ids[start : start + len(scores.logprobs)])
+        found = np.asarray(scores.top_ids) == scored[:, None]
+        self.ranks += [rank or None for rank in (found.any(1) * (found.argmax(1) + 1)).tolist()]
 
     def pad(self, tokens: int) -> None:
         """For a prompt that was cut short before all of it was scored."""
@@ -100,7 +103,7 @@ class OutputProcessor:
         """Returns how many of its tokens count. Those after a stop string do not."""
         if delta.prompt_scores is not None:
             self.prompt_scores.extend(delta.prompt_scores)
-            self.prompt_scores.extend_ranks(delta.prompt_scores)
+            self.prompt_scores.extend_ranks(delta.prompt_scores, self.request.prompt_ids)
             return 0
         if delta.finish_reason != "abort":
             self.latest = delta

@@ -8,12 +8,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float
 
 from kdtree_jax.layers.parameter import named_parameters
 from pallas_kernels.experts.packing import GROUP, Packed, pack
 
 _HALF_THE_RANGE = 7.5  # of the levels, from -8 to 7
+_pack = jax.jit(pack)
+
+PerGroup = Float[Array, "rows groups"]
 
 
 def has_int4_experts(model: Any) -> bool:
@@ -34,26 +37,21 @@ def packed_names(float_name: str) -> tuple[str, str]:
 def quantize(matrix: Float[Array, "rows columns"]) -> Packed:
     """The scales have the matrix's dtype, and each quotient is rounded to that dtype too.
 
-    These are three programs, because inside one XLA may skip such a rounding. For the same reason
-    the divisor is an argument: XLA would multiply by a constant's inverse.
+    Within one program, XLA would skip such a rounding, and would multiply by the inverse of a
+    divisor that repeats. So each division gets two whole arrays from the program before it.
     """
-    scales = _scales(matrix, _HALF_THE_RANGE)
-    return Packed(_words(_quotients(matrix, scales)), scales)
+    scales, repeated = _scales(*_largest_and_divisor(matrix))
+    return Packed(_pack(matrix / repeated), scales)
 
 
 @jax.jit
-def _scales(matrix: Float[Array, "rows columns"], divisor: float) -> Float[Array, "rows groups"]:
-    scales = jnp.abs(matrix.reshape(len(matrix), -1, GROUP)).max(-1) / divisor
-    return jnp.where(scales == 0, jnp.finfo(matrix.dtype).eps, scales)
+def _largest_and_divisor(matrix: Float[Array, "rows columns"]) -> tuple[PerGroup, PerGroup]:
+    largest = jnp.abs(matrix.reshape(len(matrix), -1, GROUP)).max(-1)
+    return largest, jnp.full_like(largest, _HALF_THE_RANGE)
 
 
 @jax.jit
-def _quotients(
-    matrix: Float[Array, "rows columns"], scales: Float[Array, "rows groups"]
-) -> Float[Array, "rows columns"]:
-    return matrix / jnp.repeat(scales, GROUP, 1)
-
-
-@jax.jit
-def _words(quotients: Float[Array, "rows columns"]) -> Int32[Array, "rows columns/8"]:
-    return pack(quotients)
+def _scales(largest: PerGroup, divisor: PerGroup) -> tuple[PerGroup, Float[Array, "rows columns"]]:
+    scales = largest / divisor
+    scales = jnp.where(scales == 0, jnp.finfo(scales.dtype).eps, scales)
+    return scales, jnp.repeat(scales, GROUP, 1)

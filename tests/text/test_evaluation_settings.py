@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 from kdtree_jax import SamplingParams
 from kdtree_jax.config import EngineConfig
@@ -21,9 +22,14 @@ TWO = SamplingParams(thinking_token_budget=2)
 
 @pytest.fixture(scope="module")
 def inputs_of(tmp_path_factory):
-    def inputs_of(name):
+    def inputs_of(name, *, adds_bos=False):
         folder = tmp_path_factory.mktemp(name)
-        families.write_tokenizer(folder, name)
+        library = families.write_tokenizer(folder, name)
+        if adds_bos:
+            bos = "<|begin_of_text|>"
+            special = [(bos, library.token_to_id(bos))]
+            library.post_processor = TemplateProcessing(f"{bos} $A", special_tokens=special)
+            library.save(str(folder / "tokenizer.json"))
         toy.write_config(folder, toy.LLAMA | {"vocab_size": 1024, "max_position_embeddings": 4096})
         return EngineConfig.make(Options(model=folder, tensor_parallel_size=1)).inputs
 
@@ -81,7 +87,7 @@ def test_without_a_thought_a_budget_needs_no_masks(name, thinking, inputs_of):
 
 
 def test_truncation_keeps_a_texts_bos_and_a_chats_end(inputs_of):
-    inputs = inputs_of("llama")
+    inputs = inputs_of("llama", adds_bos=True)
     tokenizer = inputs.require_tokenizer()
     params = SamplingParams(truncate_prompt_tokens=4, max_tokens=96)
     huge = "x " * 100_000 + "the end"
