@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 import tempfile
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -24,10 +25,13 @@ import pytest
 from kdtree_jax import load
 from kdtree_jax.runner import compiler
 from pallas_kernels import backends
-from tests.support import toy
+from tests.support import on_a_gpu, toy
 
 # These run long, or compare the optimised models with the reference.
 OPTIMISED = {"pretrained", "reference", "demo", "host_memory", "train", "docs"}
+
+# These keep a GPU's own pass sizes, budgets and warnings.
+GPU_AS_IT_IS = {"demo", "docs", "released", "pretrained", "gpu_benchmarks", "fallback_warning"}
 
 # The quick tier: a path through every package, in under three minutes.
 QUICK = {
@@ -53,6 +57,10 @@ MAPS = Path("/proc/self/maps")
 MAX_MAPS = 35_000
 
 
+def subject_of(item):
+    return item.path.stem.removeprefix("test_")
+
+
 def pytest_unconfigure():
     SCRATCH.cleanup()
 
@@ -67,7 +75,15 @@ def pytest_itemcollected(item):
         item.add_marker("quick")
 
 
-def pytest_runtest_teardown():
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    as_it_is = jax.default_backend() == "cpu" or subject_of(item) in GPU_AS_IT_IS
+    with nullcontext() if as_it_is else on_a_gpu.as_on_a_cpu():
+        return (yield)
+
+
+def pytest_runtest_logfinish():
+    """This comes after a test's fixtures have undone their patches."""
     if MAPS.exists() and MAPS.read_bytes().count(b"\n") > MAX_MAPS:
         compiler._start.cache_clear()
         jax.clear_caches()
@@ -79,7 +95,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU or later")
     # Most programs here are tiny, and a CPU compiles them in half the time unoptimised.
     twin = item.path.parent.name == "kernels" and "mosaic" not in item.name
-    optimised = twin or item.path.stem.removeprefix("test_") in OPTIMISED
+    optimised = twin or subject_of(item) in OPTIMISED
     unoptimised = not optimised and jax.default_backend() == "cpu"
     jax.config.update("jax_disable_most_optimizations", unoptimised)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(unoptimised)
