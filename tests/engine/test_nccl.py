@@ -15,6 +15,13 @@ OVER_LOOPBACK = {
     "NCCL_SOCKET_IFNAME": "lo",
     **dict.fromkeys(["NCCL_IB_DISABLE", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"], "1"),
 }
+# When a draining batch shrinks depends on the clock, and in bfloat16 each size rounds differently.
+GENERATE_IN_ONE_BATCH_SIZE = """
+import runpy
+from kdtree_jax.engine import batching
+batching._LEAST_PATIENCE_SECONDS = float("inf")
+runpy.run_module("kdtree_jax.generate", run_name="__main__")
+"""
 EITHER_CACHE = pytest.mark.parametrize("cache", ["--no-context-parallel", "--context-parallel"])
 
 
@@ -34,7 +41,7 @@ def start_job(ranks, *arguments):
 def start_ranks(ranks, entries, folder, *flags):
     folder.mkdir(exist_ok=True)
     (folder / "in.json").write_text(json.dumps(entries))
-    command = "-m", "kdtree_jax.generate", "--prompts-file", folder / "in.json", "--ignore-eos"
+    command = "-c", GENERATE_IN_ONE_BATCH_SIZE, "--prompts-file", folder / "in.json", "--ignore-eos"
     return start_job(ranks, *command, "--tree-budget", 7, "--max-num-seqs", len(entries), *flags)
 
 
