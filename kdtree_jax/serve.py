@@ -45,6 +45,11 @@ def make_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="share cached pages between keys and end users, who can then tell what others sent",
     )
+    add(
+        "--admin-key",
+        metavar="KEY",
+        help="opens the routes that pause and update the model (default: KDTREE_ADMIN_KEY)",
+    )
     add("--open-metrics", action="store_true", help="/metrics and /load need no key")
     add("--served-model-name", nargs="+", metavar="NAME", help="default: --model as it is typed")
     add("--any-model-name", action="store_true", help="answer whatever model a request names")
@@ -96,6 +101,7 @@ def main(argv: list[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     options = ServerOptions(
         api_keys=tuple(args.api_key or _keys_in_the_environment()),
+        admin_key=os.environ.get("KDTREE_ADMIN_KEY") if args.admin_key is None else args.admin_key,
         share_prefix_cache=args.share_prefix_cache,
         open_metrics=args.open_metrics,
         max_queued_requests=args.max_queued_requests,
@@ -138,7 +144,7 @@ def _serve(args: argparse.Namespace, options: ServerOptions) -> int:
     if args.no_request_log:
         logging.getLogger("kdtree_jax.server.request_log").setLevel(logging.WARNING)
     with listen(args.host, args.port, has_key=bool(options.api_keys)) as listener:
-        with answering_not_ready(listener, options.api_keys):
+        with answering_not_ready(listener, options.secrets):
             imported = start_report.seconds_since_the_start()
             config = _make_config(args)
             model = _read_model(args, config)  # a bad default shows before the long load
@@ -223,6 +229,7 @@ def _describe(
     args: argparse.Namespace, options: ServerOptions, config: EngineConfig, card: str | None = None
 ) -> list[str]:
     keys = f"API keys: {len(options.api_keys) or 'none'}"
+    keys += f"; control routes: {'off' if options.admin_key is None else 'behind the admin key'}"
     return [*start_report.describe(config, card=card), keys, *args.translation.notes()]
 
 

@@ -178,6 +178,7 @@ _TABLE: dict[str, Rule] = {
     "--headless --distributed-executor-backend": _use(_HOSTS),
     "--kv-transfer-config --disaggregation-mode": _none("a server prefills and decodes itself"),
     "--dcp-comm-backend": _none("a split cache always uses an all-to-all"),
+    "--admin-api-key": _use("--admin-key"),
     "--num-gpu-blocks-override --kv-cache-memory-bytes": _use("--max-cache-tokens"),
     "--download-dir": _use("the variable HF_HUB_CACHE"),
     "--hf-token": _use("the variable HF_TOKEN"),

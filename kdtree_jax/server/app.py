@@ -14,6 +14,7 @@ from kdtree_jax.server.api.render import RenderChatBody, RenderCompletionBody
 from kdtree_jax.server.api.responses import ResponsesBody
 from kdtree_jax.server.api.tokens import DetokenizeBody, TokenizeBody, tokenizer_info
 from kdtree_jax.server.auth import HEALTH_PATHS, METRICS_PATHS, RequireKey
+from kdtree_jax.server.control.routes import control_routes
 from kdtree_jax.server.endpoint import Endpoint
 from kdtree_jax.server.errors import HttpError, as_http_error
 from kdtree_jax.server.json_responses import ANTHROPIC_PATH, error_response, json_response
@@ -42,8 +43,12 @@ def make_app(service: Service) -> FastAPI:
         # It would hand the messages of errors, which may quote prompts, to any installed exporter.
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
+    controls = control_routes(service)
+    app.router.routes += controls
     if service.options.api_keys:
-        open_paths = HEALTH_PATHS + (METRICS_PATHS if service.options.open_metrics else ())
+        # The control routes ask for a key of their own.
+        open_paths = [*HEALTH_PATHS, *(route.path for route in controls)]
+        open_paths += METRICS_PATHS if service.options.open_metrics else ()
         app.add_middleware(RequireKey, keys=service.options.api_keys, open_paths=open_paths)
     for path, body_type in POSTS.items():
         app.add_route(path, Endpoint(service, body_type), ["POST"])  # type: ignore[arg-type]

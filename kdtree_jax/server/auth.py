@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 from collections.abc import Collection, Sequence
+from itertools import product
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -13,25 +14,31 @@ HEALTH_PATHS = "/health", "/ping"  # the second is SageMaker's name
 METRICS_PATHS = "/metrics", "/load"
 
 
+class Keys:
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._digests = [_digest(key.encode()) for key in keys]
+
+    def admit(self, scope: Scope) -> bool:
+        """Whether the caller has sent one of them."""
+        offers = map(_digest, _credentials(scope))
+        return any(hmac.compare_digest(*pair) for pair in product(offers, self._digests))
+
+
 class RequireKey:
     """Refuses callers without one of the keys, before any route is looked for."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str], open_paths: Collection[str]) -> None:
         self._app = app
         self._open_paths = open_paths
-        self._digests = [_digest(key.encode()) for key in keys]
+        self._keys = Keys(keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         is_open = scope["path"] in self._open_paths
-        if not is_open and not any(map(self._is_a_key, _credentials(scope))):
+        if not is_open and not self._keys.admit(scope):
             error = HttpError(401, "the API key is missing or wrong", "invalid_api_key")
             app = error_response(scope["path"], error)
         await app(scope, receive, send)
-
-    def _is_a_key(self, credential: bytes) -> bool:
-        offered = _digest(credential)
-        return any(hmac.compare_digest(offered, digest) for digest in self._digests)
 
 
 def tenant_of(scope: Scope, end_user: str) -> str:

@@ -56,10 +56,11 @@ class Endpoint:
         hang_up = asyncio.ensure_future(http.receive())
         hang_up.add_done_callback(lambda _: request.end(client_left()))
         try:
-            reply, end_user = await service.preparers.run(self._prepare, data)
+            reply, end_user, labels = await service.preparers.run(self._prepare, data)
             del data
             if not isinstance(reply, Reply):
                 return reply
+            request.ids += [reply.id, *labels]
             outputs = [choice.output for choice in reply.choices]
             shares = service.options.share_prefix_cache
             tenant = None if shares else tenant_of(http.scope, end_user)
@@ -74,12 +75,13 @@ class Endpoint:
         finally:
             hang_up.cancel()
 
-    def _prepare(self, data: bytearray) -> tuple[Reply | Response, str]:
+    def _prepare(self, data: bytearray) -> tuple[Reply | Response, str, list[str]]:
         model = self._service.model
         body = self.body_type.parse(data)
         model.check_name(body.model)
         answer = body.prepare(model)
-        return answer if isinstance(answer, Reply) else _bulky_response(answer), body.end_user
+        reply = answer if isinstance(answer, Reply) else _bulky_response(answer)
+        return reply, body.end_user, body.request_ids
 
 
 async def _whole(submission: AsyncSubmission, reply: Reply) -> Response:

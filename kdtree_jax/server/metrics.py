@@ -74,6 +74,8 @@ class Metrics:
             self._count_delta(delta, kept_tokens)
             if not output.started:
                 return
+            if output.finish_reason == "abort":  # it may have no token, and its times say nothing
+                return
             now = clock()
             if id(output) not in last_chunk:
                 first_token[id(output)] = time.monotonic()
@@ -87,7 +89,8 @@ class Metrics:
         return observe
 
     def count_aborts(self, outputs: list[OutputProcessor]) -> None:
-        self._finishes["abort"] += sum(each.finish_reason in (None, "error") for each in outputs)
+        cut_short = None, "error", "abort"
+        self._finishes["abort"] += sum(each.finish_reason in cut_short for each in outputs)
 
     def count_reply(self, path: str, status: int) -> None:
         self._replies.labels(path, status).inc()

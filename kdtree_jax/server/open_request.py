@@ -14,6 +14,7 @@ class OpenRequest:
 
     def __init__(self, record: Record) -> None:
         self.record = record
+        self.ids = [record.id]  # by any of which an admin may abort it
         self.is_uploaded = False
         self.submission: AsyncSubmission | None = None
         self._interrupt: asyncio.Timeout | None = None

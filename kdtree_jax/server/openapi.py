@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from starlette.routing import BaseRoute, Route
 
 from kdtree_jax.decode.sampling_params import SamplingParams
-from kdtree_jax.server.api.body import Section
+from kdtree_jax.server.api.body import Body, Section
 from kdtree_jax.server.api.reply import Json
 from kdtree_jax.version import __version__
 
@@ -48,11 +48,12 @@ def describe_routes(routes: Sequence[BaseRoute]) -> Json:
     for route in plain:
         body = bodies[route.path]
         operation = _operation(route, _meaning(body) if body else route.endpoint.__doc__)
-        if body:
+        operations = paths.setdefault(route.path_format, {})
+        operations.update({method.lower(): operation for method in sorted(route.methods or ())})
+        if body and "post" in operations:
             content = {"application/json": {"schema": references[body, "validation"]}}
-            operation["requestBody"] = {"required": True, "content": content}
-        methods = sorted(route.methods or ())
-        paths.setdefault(route.path_format, {}).update({m.lower(): operation for m in methods})
+            request_body = {"required": issubclass(body, Body), "content": content}
+            operations["post"] = operation | {"requestBody": request_body}
     return {
         "openapi": "3.1.0",
         "info": {"title": "kdtree-jax", "version": __version__},

@@ -31,7 +31,7 @@ class Server(uvicorn.Server):
         self.app = make_app(self.service)
         self._deadline: float | None = None
         self._reported = dict(self.service.metrics.totals)
-        super().__init__(http_config(LogRequests(self.app, options.api_keys)))
+        super().__init__(http_config(LogRequests(self.app, options.secrets)))
 
     def serve_on(self, listener: socket.socket) -> None:
         """Returns when it has drained, or the engine has died."""

@@ -27,7 +27,7 @@ class Service:
         self.preparers = Preparers()
         self.open: set[OpenRequest] = set()
         self.draining = False
-        self._client = client
+        self.client = client
         self._places = client.config.buckets.max_num_seqs + options.max_queued_requests
 
     @property
@@ -70,7 +70,7 @@ class Service:
         """However the block is left, nothing of the request stays in the engine."""
         self.require_places(request, len(outputs))
         observe = self.metrics.observer(request.record)
-        request.submission = self._client.submit_async(outputs, observe, tenant)
+        request.submission = self.client.submit_async(outputs, observe, tenant)
         try:
             yield request.submission
         finally:

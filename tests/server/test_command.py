@@ -73,6 +73,19 @@ def test_there_may_be_several_keys_but_no_empty_one(variable, flags, keys, monke
         assert serve.main(flags) == keys
 
 
+@pytest.mark.parametrize(
+    ("variable", "flags", "key"),
+    [(None, [], None), ("a", [], "a"), ("a", ["--admin-key", "b"], "b"), ("", [], "")],
+)
+def test_the_admin_key_comes_from_its_flag_or_its_variable(variable, flags, key, monkeypatch):
+    monkeypatch.delenv("KDTREE_ADMIN_KEY", raising=False)
+    if variable is not None:
+        monkeypatch.setenv("KDTREE_ADMIN_KEY", variable)
+    monkeypatch.setattr(serve, "_serve", lambda _, options: options.admin_key)
+    with pytest.raises(UserError, match="admin key") if key == "" else nullcontext():
+        assert serve.main(flags) == key
+
+
 def test_it_exits_with_an_error_when_the_engine_has_died(run_serve, spare_client, capsys):
     spare_client.engine.inbox.shut(MemoryError("the device is gone"))
     with pytest.raises(SystemExit, match="1"):
@@ -86,7 +99,7 @@ def test_two_hosts_serve_and_drain_together_on_sigterm(scripted_folder):
     """The signal goes to the process that does not listen, which must keep computing."""
     flags = "-c", WITHOUT_WARM_UP, "--model", scripted_folder, "--port", 0, *SMALL
     job = "--coordinator-address", f"127.0.0.1:{commands.free_port()}", "--num-processes", 2
-    env = {"KDTREE_API_KEY": "open-sesame", "JAX_PLATFORMS": "cpu"}
+    env = {"KDTREE_API_KEY": "open-sesame", "KDTREE_ADMIN_KEY": "sesame", "JAX_PLATFORMS": "cpu"}
     with ExitStack() as stack:
         processes = [commands.start(*flags, *job, "--process-id", i, env=env) for i in range(2)]
         for process in processes:
@@ -104,6 +117,12 @@ def test_two_hosts_serve_and_drain_together_on_sigterm(scripted_folder):
 
         endless = remote.start(PATH, {"prompt": "la-", "max_tokens": 2000, "n": 100})
         wait_until(lambda: remote.load()[0] == 1)
+        admin = Remote(remote.port, "sesame")
+        admin.ok("/pause?mode=keep", b"")
+        update = admin.ok("/update_weights_from_disk", {"model_path": str(scripted_folder)})
+        assert update["weight_version"] == "1" and update["num_paused_requests"] > 0
+        admin.ok("/reset_prefix_cache", b"")
+        admin.ok("/resume", b"")
         stream = remote.start(PATH, {"prompt": "la-", "max_tokens": 20, "stream": True})
         response = stream.getresponse()
         processes[1].send_signal(signal.SIGTERM)

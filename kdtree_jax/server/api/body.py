@@ -34,6 +34,14 @@ class Section(BaseModel):
     # Fields that we lack, with the values at which each does nothing. Any other is refused.
     NEUTRAL: ClassVar[dict[str, list[Any]]] = {}
 
+    @classmethod
+    def read(cls, fields: Any, *, strict: bool | None = None) -> Self:
+        """With `strict` false, a value may be spelled as text, as in a query."""
+        try:
+            return cls.model_validate(fields, strict=strict)
+        except ValidationError as error:
+            raise UserError(_describe(error.errors(include_url=False)[0])) from None
+
     @model_validator(mode="before")
     @classmethod
     def _keep_what_counts(cls, given: Any) -> Any:
@@ -65,23 +73,28 @@ class Body(Section):
     model: str | None = None
 
     _end_user: str = ""
+    _request_ids: list[str] = []
 
     @classmethod
     def parse(cls, data: bytes | bytearray) -> Self:
         require_few_values(data)
         # Calling Python for each id lets other threads run, which the parser alone never does.
         fields = parse_json(bytes(data), "the body", parse_int=lambda digits: int(digits))
-        try:
-            body = cls.model_validate(fields)
-        except ValidationError as error:
-            raise UserError(_describe(error.errors(include_url=False)[0])) from None
+        body = cls.read(fields)
         body._end_user = _end_user_of(fields)
+        labels = map(fields.get, ("request_id", "rid"))
+        body._request_ids = [label for label in labels if isinstance(label, str)]
         return body
 
     @property
     def end_user(self) -> str:
         """A digest of the labels by which the caller tells its own users apart."""
         return self._end_user
+
+    @property
+    def request_ids(self) -> list[str]:
+        """What the caller has named this request, in vLLM's field or SGLang's."""
+        return self._request_ids
 
     @abstractmethod
     def prepare(self, model: ServedModel) -> Reply | dict[str, Any] | list[Any]:

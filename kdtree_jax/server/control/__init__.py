@@ -1,0 +1,1 @@
+"""The routes with which a trainer pauses the engine and gives it new weights."""
