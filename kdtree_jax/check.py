@@ -12,6 +12,7 @@ from kdtree_jax.checks.finding import Finding
 from kdtree_jax.checks.kernels import check_kernels
 from kdtree_jax.checks.machine import check_machine
 from kdtree_jax.checks.memory import check_memory
+from kdtree_jax.checks.vision import check_vision
 from kdtree_jax.cli import command, hosts, model_flags
 from kdtree_jax.errors import MachineError, require_positive
 from kdtree_jax.loading.blueprint import Blueprint
@@ -67,6 +68,7 @@ def _check_model(options: Options, seconds: float) -> Iterator[Finding]:
     yield from check_memory(options, here)
     yield from check_disk(blueprint)
     # Last, since a kernel that crashes takes the device with it.
+    yield from check_vision(blueprint, seconds)
     yield from check_kernels(blueprint, options, seconds)
 
 

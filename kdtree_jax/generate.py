@@ -54,6 +54,8 @@ def main(argv: list[str] | None = None) -> int:
     for flag, needed in _NEEDS.items():
         if getattr(args, flag) and not getattr(args, needed):
             raise UserError(f"--{flag} needs --{needed}".replace("_", "-"))
+    if args.image and args.prompts_file:
+        raise UserError("--image is for one prompt; put a batch's images in its entries' messages")
     hosts.join(args)
     if args.dry_run:
         say(model_flags.make_config(args, dry_run=True).plan.describe())
@@ -79,7 +81,7 @@ def _chat(args: argparse.Namespace, params: SamplingParams) -> None:
     if params.n > 1:
         raise UserError("--chat keeps one history, so it cannot take --n")
     config = model_flags.make_config_to_run(args)
-    prompts.make_chat_request(args, config, [prompts.make_turn("")], params)
+    prompts.make_chat_request(args, config, [prompts.make_turn("", args.image)], params)
     client = _load(args, config)
     history = list[Message]()
     while True:
@@ -89,7 +91,8 @@ def _chat(args: argparse.Namespace, params: SamplingParams) -> None:
         if not line.strip():
             continue
         try:
-            turn = prompts.make_turn(require_unicode(line.rstrip("\r\n"), "the message"))
+            text = require_unicode(line.rstrip("\r\n"), "the message")
+            turn = prompts.make_turn(text, () if history else args.image)
             request = prompts.make_chat_request(args, config, [*history, turn], params)
         except UserError as error:  # one message that is too long should not end the session
             note(f"error: {error}")
@@ -120,6 +123,8 @@ def _finish(
     output.require_same(model)  # most mix-ups show before the long load
     weights = config.blueprint.load(fingerprint := Fingerprint())
     model["weights"] = "dummy" if config.blueprint.dummy else str(fingerprint)
+    if fingerprint.of_vision is not None:
+        model["vision"] = fingerprint.of_vision
     output.require_same(model)
     if not jobs:
         return

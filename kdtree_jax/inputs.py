@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,11 @@ import numpy as np
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import PromptTooLongError, UserError, quote, require_bool, require_int
+from kdtree_jax.image_inputs import ImageInputs, Placed, given_images
+from kdtree_jax.images.prompt_image import after_cutting
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.text import Tokenizer
+from kdtree_jax.text.album import Album
 from kdtree_jax.text.continuation import is_continued
 from kdtree_jax.text.files import NO_TOKENIZER
 from kdtree_jax.text.grammar.build import build_grammar, regex_of_choices
@@ -47,6 +51,8 @@ def is_list_of_conversations(messages: Any) -> bool:
 class InputProcessor:
     blueprint: Blueprint
     max_model_len: int
+    opens_paths: bool = True  # of images. A server's callers must not read its files
+    tenant: str | None = None  # images are remembered apart for each
 
     def require_tokenizer(self) -> Tokenizer:
         if self.blueprint.tokenizer is None:
@@ -65,8 +71,13 @@ class InputProcessor:
         allow_special: bool = False,
     ) -> Request:
         self._check_settings(params)
-        ids = self.prompt_ids(prompt, params, label, allow_special=allow_special)
-        return self.with_thought_limit(self._constrained(Request(ids, params), CallRules()))
+        if sources := given_images(prompt, label):
+            placed = self._with_images(prompt, sources, params, label, allow_special)
+            request = self._fitted(placed, params, label)
+        else:
+            ids = self.prompt_ids(prompt, params, label, allow_special=allow_special)
+            request = Request(ids, params)
+        return self.with_thought_limit(self._constrained(request, CallRules()))
 
     def chat_request(
         self,
@@ -79,9 +90,12 @@ class InputProcessor:
         tool_choice: ToolChoice = None,
         parallel_tool_calls: bool | None = None,
         continue_final_message: bool = False,
+        album: Album | None = None,
     ) -> Request:
+        """`album` has the images that were already taken out of the messages."""
         label = "the conversation"
-        messages = text_messages(messages)
+        album = album or Album()
+        messages = text_messages(messages, album)
         for index, role in enumerate(message["role"] for message in messages):
             # Kimi's template takes a role that it does not know for the system's.
             if not re.fullmatch("[a-z_]+", role):
@@ -100,8 +114,10 @@ class InputProcessor:
         shown = (message["content"] for message in messages if message["role"] != "assistant")
         self._refuse_far_too_long(sum(map(len, shown)), params, label)
         tokenizer = self.require_tokenizer()
-        ids = tokenizer.apply_chat_template(
+        placed = self.chat_ids(
             messages,
+            album,
+            params.cache_salt,
             thinking=thinking,
             continue_final_message=continue_final_message,
             tools=tools,
@@ -114,10 +130,21 @@ class InputProcessor:
         has_called = any("tool_calls" in message for message in messages)
         if tools or (has_called and tokenizer.call_format):
             rules = rules._replace(has_tools=True)
-        request = Request(
-            self.prompt_ids(ids, params, label), params, chat=True, tools=tuple(allowed)
-        )
+        request = self._fitted(placed, params, label)._replace(chat=True, tools=tuple(allowed))
         return self.with_thought_limit(self._constrained(request, rules))
+
+    def chat_ids(
+        self,
+        messages: Sequence[Message],
+        album: Album,
+        salt: str | None = None,
+        context: float = math.inf,
+        **options: Any,
+    ) -> Placed:
+        """Takes what `text_messages` made, and the options of `apply_chat_template`."""
+        tokenizer = self.require_tokenizer()
+        render = partial(tokenizer.apply_chat_template, album=album, context=context, **options)
+        return self._images(salt, context).in_chat(messages, album, tokenizer, render)
 
     def prompt_ids(
         self, prompt: Prompt, params: SamplingParams, label: str, *, allow_special: bool = False
@@ -142,6 +169,31 @@ class InputProcessor:
         if limit is None and request.grammar is None:
             return request
         return request._replace(grammar=(request.grammar or ANYTHING)._replace(thought_limit=limit))
+
+    def _images(self, salt: str | None, context: float) -> ImageInputs:
+        return ImageInputs(self.blueprint, (self.tenant, salt), self.opens_paths, context)
+
+    def _with_images(
+        self, given: Any, sources: list[Any], params: SamplingParams, label: str, special: bool
+    ) -> Placed:
+        """With images, a text's placeholders are always control tokens."""
+        images = self._images(params.cache_salt, self._longest_input(params))
+        placeholder = images.placeholder(label)
+        if isinstance(prompt := _unwrap(given, label), str):
+            tokenizer = self.require_tokenizer()
+            other = tokenizer.find_control(prompt.replace(tokenizer.decode([placeholder]), " "))
+            if not require_bool("allow_special", special) and other:
+                raise UserError(
+                    f"{label} has images and the control string {other[0]}; if it is already "
+                    "templated, pass allow_special=True (--allow-special), or else use chat"
+                )
+            prompt = self.encode(prompt, params, label, allow_special=True)
+        return images.in_prompt(list(_id_list(prompt, label)), sources, label)
+
+    def _fitted(self, placed: Placed, params: SamplingParams, label: str) -> Request:
+        whole, images = placed
+        ids = self.prompt_ids(whole, params, label)
+        return Request(ids, params, images=after_cutting(images, len(whole) - len(ids)))
 
     def _check_settings(self, params: SamplingParams) -> None:
         self._token_ids(params.stop_token_ids, "each of stop_token_ids")
@@ -203,13 +255,7 @@ class InputProcessor:
         return [*leading, *ids[len(leading) - count :]]
 
     def _checked_ids(self, ids: Any, params: SamplingParams, label: str) -> list[int]:
-        if hasattr(ids, "__array__"):
-            ids = np.asarray(ids).tolist()
-        if not isinstance(ids, list | tuple | range):
-            raise UserError(f"{label} must be a string or a list of token ids, got {quote(ids)}")
-        if not ids:
-            raise UserError(f"{label} is empty; give at least one token")
-        ids = self._truncated(ids, params)
+        ids = self._truncated(_id_list(ids, label), params)
         generates = params.max_tokens > 0
         if len(ids) + generates > (context := self.max_model_len):
             problem = "leaves no room for output in" if generates else "is more than"
@@ -235,9 +281,20 @@ class InputProcessor:
         return [require_int(label, token_id, 0, highest) for token_id in ids]
 
 
+def _id_list(ids: Any, label: str) -> Sequence[Any]:
+    if hasattr(ids, "__array__"):
+        ids = np.asarray(ids).tolist()
+    if not isinstance(ids, list | tuple | range):
+        raise UserError(f"{label} must be a string or a list of token ids, got {quote(ids)}")
+    if not ids:
+        raise UserError(f"{label} is empty; give at least one token")
+    return ids
+
+
 def _unwrap(prompt: Mapping[str, Any], label: str) -> Any:
     """vLLM's forms. Where it gives both keys, the text only says what the ids spell."""
     given = {key: value for key, value in prompt.items() if value is not None}
+    given.pop("multi_modal_data", None)
     if "role" in given or "messages" in given:
         raise UserError(f"{label} is part of a conversation; use chat")
     if not given or given.keys() - {"prompt", "prompt_token_ids"}:

@@ -136,6 +136,9 @@ class Options:
         "split an MLA target's cache over the devices, where each would keep a copy; "
         "several times as many tokens fit, for two more collectives a layer",
     )
+    language_model_only: bool = _of_weights(
+        False, _SWITCH, "leave out Kimi's vision tower, and give its memory to the cache"
+    )
     chat_template: str | os.PathLike[str] | None = _of_engine(
         None, _NAME, "a Jinja file, or a template's own text, to use instead of the model's"
     )

@@ -20,11 +20,14 @@ _LATENT_EPS = 1e-6
 
 
 def forward(
-    config: Config, tensors: Tensors, token_ids: np.ndarray
+    config: Config, tensors: Tensors, token_ids: np.ndarray, embeddings: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """token_ids [N] -> logits [N, vocabulary] and every layer's output [layers, N, hidden]."""
+    """token_ids [N] -> logits [N, vocabulary] and every layer's output [layers, N, hidden].
+
+    `embeddings` [N, hidden] replace the tokens' own, as an image's do.
+    """
     eps = config["rms_norm_eps"]
-    x = matrix(tensors, "model.embed_tokens")[token_ids]
+    x = matrix(tensors, "model.embed_tokens")[token_ids] if embeddings is None else embeddings
     outputs = []
     for index in range(config["num_hidden_layers"]):
         layer = under(tensors, f"model.layers.{index}.")

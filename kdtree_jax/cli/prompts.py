@@ -14,6 +14,7 @@ from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError
 from kdtree_jax.inputs import Prompt
+from kdtree_jax.text.album import Album
 from kdtree_jax.text.messages import Message, require_unicode, text_messages
 
 DEMO_PROMPT = "def read_config(path):\n"
@@ -32,6 +33,7 @@ def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
 def add_template_flags(group: Any) -> None:
     """Those that `make_request` reads. `group` is a parser, or one of its groups."""
     add = group.add_argument
+    add("--image", action="append", default=[], metavar="FILE", help="show it; may be repeated")
     add("--system-prompt", help="needs a chat template")
     add("--ignore-chat-template", action="store_true", help="continue the text as it stands")
     add("--allow-special", action="store_true", help="the text is already templated")
@@ -70,14 +72,18 @@ def make_request(
                     "text; if the prompt is already templated, pass --allow-special",
                     stacklevel=2,
                 )
-            return make_chat_request(args, config, [make_turn(prompt)], params)
+            return make_chat_request(args, config, [make_turn(prompt, args.image)], params)
     if args.system_prompt is not None:
         raise UserError("--system-prompt needs a chat template, and none is being applied")
+    if args.image:
+        key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
+        prompt = {key: prompt, "multi_modal_data": {"image": args.image}}
     return config.inputs.request(prompt, params, allow_special=args.allow_special)
 
 
-def make_turn(text: str) -> Message:
-    return {"role": "user", "content": text}
+def make_turn(text: str, images: Sequence[str] = ()) -> Message:
+    parts = [*({"type": "image", "path": Path(name)} for name in images), text]
+    return {"role": "user", "content": parts if images else text}
 
 
 def make_chat_request(
@@ -91,11 +97,12 @@ def make_chat_request(
     if args.ignore_chat_template or args.allow_special:
         flag = "--allow-special" if args.allow_special else "--ignore-chat-template"
         raise UserError(f"a conversation needs the chat template; drop {flag}")
-    messages = text_messages(messages)
+    messages = text_messages(messages, album := Album())
     if args.system_prompt is not None and messages[0]["role"] not in ("system", "developer"):
         system = require_unicode(args.system_prompt, "--system-prompt")
         messages.insert(0, {"role": "system", "content": system})
-    return config.inputs.chat_request(messages, params, not args.no_thinking, **chat_options)
+    thinking = not args.no_thinking
+    return config.inputs.chat_request(messages, params, thinking, album=album, **chat_options)
 
 
 def decode_text(data: bytes, where: str) -> str:

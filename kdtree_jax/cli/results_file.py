@@ -40,6 +40,8 @@ class Job(NamedTuple):
         settings = {key: value for key, value in asdict(params).items() if value != defaults[key]}
         if self.is_constrained:  # as text, since the order of a schema's keys counts
             settings["constraints"] = json.dumps([params.json_schema, self.entry.call_options])
+        if self.request.images:
+            settings["images"] = [image.digest for image in self.request.images]
         return short_hash([self.request.prompt_ids, settings])
 
     @property
@@ -66,7 +68,8 @@ class Results:
     def require_same(self, model: Model) -> None:
         if (earlier := self.earlier_model) is None:
             return
-        for key in "dtype", "config", "weights":
+        towers = ["vision"] if "vision" in earlier else []  # a run without a tower used none
+        for key in "dtype", "config", "weights", *towers:
             if key in model and (written := earlier.string(key)) != model[key]:
                 fix = f"pass --dtype {written}, or " if key == "dtype" else ""
                 raise UserError(
@@ -137,7 +140,8 @@ class Results:
         if version != 1:
             model = Fields(record, where).section("model")
             self.require_same({key: model.string(key) for key in ("name", *model.values)})
-            self.earlier_model = self.earlier_model or model
+            if self.earlier_model is None or "vision" in model:
+                self.earlier_model = model
         self.done += 1
         self.failed += "error" in record
 

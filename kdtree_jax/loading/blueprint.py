@@ -145,6 +145,8 @@ class Blueprint:
 def _why_no_images(options: Options, source: Source, target: Target) -> str:
     if target.config.vision is None:
         return "this model has no vision tower"
+    if options.language_model_only:
+        return "language_model_only is set"
     if options.load_format != "dummy" and lacks_tower(source, target):
         return "this checkpoint lacks the vision tower; use or convert Moonshot's own files"
     return ""

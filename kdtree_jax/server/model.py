@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -49,7 +49,7 @@ class ServedModel:
             switches, thinks = _split_switches(config.blueprint.tokenizer, template_defaults or {})
         return cls(
             names=tuple(names),
-            inputs=config.inputs,
+            inputs=replace(config.inputs, opens_paths=False),
             defaults=_read_defaults(config.blueprint),
             created=int(time.time()),
             reasoning_field=reasoning_field,
@@ -65,6 +65,9 @@ class ServedModel:
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self.inputs.blueprint.tokenizer
+
+    def for_tenant(self, tenant: str | None) -> "ServedModel":
+        return replace(self, inputs=replace(self.inputs, tenant=tenant))
 
     def check_name(self, name: str | None) -> None:
         """A request may leave the name out."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+from kdtree_jax.server.api.base64_size import base64_bytes
 from kdtree_jax.server.api.json_size import count_values
 from kdtree_jax.server.errors import HttpError
 
@@ -22,7 +23,10 @@ class _Lane(NamedTuple):
 _LIGHT = _Lane(max_weight=64 * 2**10, threads=32, patience=None)
 _USUAL = _Lane(max_weight=2 * 2**20, threads=16, patience=None)  # a history of 256k tokens fits
 _HEAVY = _Lane(max_weight=math.inf, threads=1, patience=3)
-_LANES = _LIGHT, _USUAL, _HEAVY
+# Heavy only for its images, as each turn of an agent that takes screenshots is. Hashing and
+# decoding those leave the interpreter to other threads.
+_WITH_IMAGES = _Lane(max_weight=math.inf, threads=4, patience=60)
+_LANES = _LIGHT, _USUAL, _HEAVY, _WITH_IMAGES
 # The bytes of plain text that take as long to prepare:
 _VALUE_WEIGHT = 2
 _CONTAINER_WEIGHT = 100  # which may be a message, for the template to render
@@ -39,8 +43,7 @@ class Preparers:
         return bool(self._unfinished)
 
     async def run[T](self, prepare: Callable[[bytearray], T], data: bytearray) -> T:
-        weight = _weight_of(data)
-        lane = next(lane for lane in _LANES if weight <= lane.max_weight)
+        lane = _lane_of(data)
         work = self._pools[lane].submit(prepare, data)
         self._unfinished.add(work)
         work.add_done_callback(self._unfinished.discard)
@@ -59,6 +62,13 @@ class Preparers:
     def close(self) -> None:
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _lane_of(data: bytearray) -> _Lane:
+    if len(data) > _USUAL.max_weight >= len(data) - base64_bytes(data):
+        return _WITH_IMAGES
+    weight = _weight_of(data)
+    return next(lane for lane in _LANES if weight <= lane.max_weight)
 
 
 def _weight_of(data: bytearray) -> int:

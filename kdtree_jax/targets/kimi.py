@@ -70,6 +70,7 @@ class KimiConfig:
             tied_embeddings=text.boolean("tie_word_embeddings", False),
             tensor_prefix="language_model." if nested else "",
             prediction_layers=text.integer("num_nextn_predict_layers", 0, low=0),
+            vision=VisionConfig.from_config(config),
         )
 
     @property

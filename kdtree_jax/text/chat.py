@@ -77,6 +77,14 @@ class ChatRenderer:
         prompt = self._sample([_PROBE_TURN], None, **switches)
         return prompt.rstrip().endswith(THINK)
 
+    @cached_property
+    def image_text(self) -> str:
+        """What the template writes for an image among a turn's parts."""
+        before, after = ({"type": "text", "text": _TAG.format(f"{i:06}")} for i in range(2))
+        turn = {"role": "user", "content": [before, {"type": "image"}, after]}
+        pieces = _ANY_TAG.split(self._sample([turn], self.call_format))
+        return pieces[2] if pieces[1::2] == ["000000", "000001"] else ""
+
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool], switches: Mapping[str, Any]
     ) -> str:

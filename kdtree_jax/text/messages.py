@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kdtree_jax.errors import MAX_NESTING, UserError, python_scalar, quote
+from kdtree_jax.text.album import Album
 from kdtree_jax.text.parts import as_json, read_answer, result_text, user_text
 
 Message = Mapping[str, Any]
@@ -12,13 +13,16 @@ MAX_MESSAGES = 50_000  # more than Kimi's context can hold
 _LONGEST_NAME = 256  # of any tool. Kimi's template repeats a call's name in each of its results
 
 
-def text_messages(messages: Sequence[Message]) -> list[Message]:
-    """Each message gets a string as its content, calls in one form, and no null fields."""
+def text_messages(messages: Sequence[Message], album: Album | None = None) -> list[Message]:
+    """Each message gets a string as its content, calls in one form, and no null fields.
+
+    Images go to `album`. Without one, they count as unreadable.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise UserError("messages must be a non-empty list of {'role': ..., 'content': ...}")
     if len(messages) > MAX_MESSAGES:
         raise UserError(f"there are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}")
-    checked = [_text_message(f"message {index}", each) for index, each in enumerate(messages)]
+    checked = [_text_message(f"message {i}", each, album) for i, each in enumerate(messages)]
     if (calls := sum(len(message.get("tool_calls", ())) for message in checked)) > MAX_MESSAGES:
         raise UserError(f"there are {calls:,} past calls, and the limit is {MAX_MESSAGES:,}")
     return checked
@@ -46,7 +50,9 @@ def plain_data(value: Any, label: str, levels: int = MAX_NESTING) -> Any:
         }
     if isinstance(value, list | tuple):
         return [plain_data(item, label, levels - 1) for item in value]
-    return _Foreign(mend_unicode(str(value)))
+    foreign = _Foreign(mend_unicode(str(value)))
+    foreign.original = value
+    return foreign
 
 
 def mend_unicode(text: str) -> str:
@@ -72,8 +78,10 @@ def without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
 class _Foreign(str):
     """An object of another type as it prints. That will do for a date, but not for content."""
 
+    original: Any  # for an image's part, which may hold a Pillow image or a file's bytes
 
-def _text_message(label: str, given: Any) -> Message:
+
+def _text_message(label: str, given: Any, album: Album | None) -> Message:
     given = plain_data(given, label)
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise UserError(f"{label} must be a dict with a role")
@@ -85,9 +93,9 @@ def _text_message(label: str, given: Any) -> Message:
         _read_answer(message, content, label)
     elif is_result(message) and _has_an_outcome(given):
         failed = message.pop("is_error", False) is True
-        message["content"] = "Error: " * failed + result_text(content)
+        message["content"] = "Error: " * failed + result_text(content, album)
     elif "content" in given and (type(content) is str or isinstance(content, list)):
-        message["content"] = user_text(content, f"{label}'s content")
+        message["content"] = user_text(content, f"{label}'s content", album=album)
     else:
         raise UserError(f"{label} needs a string or a list of text parts as its content")
     if calls := _calls(message, label):

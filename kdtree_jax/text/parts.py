@@ -1,7 +1,8 @@
 """Reads a message's content parts, in OpenAI's, Anthropic's and the agents' spellings, as text.
 
 A user can take back an attachment that the model cannot read, so that is refused. An agent cannot
-take back what a tool returned, so that becomes a note.
+take back what a tool returned, so that becomes a note. With an album, an image goes there instead,
+and leaves its mark in the text.
 """
 
 import base64
@@ -13,9 +14,12 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from kdtree_jax.errors import UserError, quote, require_shallow
+from kdtree_jax.text.album import Album
 
-Unreadable = Callable[[str], str]  # is given what a part is, and returns its text or raises
+# Is given what a part is and the part, and returns the text that stands for it, or raises.
+Attach = Callable[[str, Any], str]
 
+_IMAGE = "an image"
 _CALL_TYPES = "tool_use", "server_tool_use", "mcp_tool_use"
 _TEXT_TYPES = "text", "input_text", "output_text", "refusal"
 _THOUGHT_TYPES = (
@@ -27,6 +31,7 @@ _THOUGHT_KEYS = "thinking", "think", "reasoning", "reasoning_content", "text", "
 _MEDIA_TYPE = re.compile(
     r"(?:input_|output_|computer_)?(image|screenshot|audio|video)(?:_url|_reference|_pil)?"
 )
+_IMAGE_KEYS = "image_url", "image", "image_pil", "url", "path", "file_data"
 _BASE64 = re.compile(r"(?:data:[^,]*,)?[A-Za-z0-9+/]{1000,}=*")
 _BINARY_KEYS = "data", "base64", "blob", "url", "image_url", "file_data"
 _TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/json)(?:;charset=utf-8)?;base64,", re.I)
@@ -38,8 +43,10 @@ class Answer(NamedTuple):
     calls: list[dict[str, Any]]  # in OpenAI's form
 
 
-def user_text(content: Any, where: str, skipped: Container[str] = ()) -> str:
-    """Text parts are joined as they are, as templates do it. A document is set apart."""
+def user_text(
+    content: Any, where: str, skipped: Container[str] = (), album: Album | None = None
+) -> str:
+    """Texts and images are joined as they are, as templates do it. A document is set apart."""
     if type(content) is str:
         return content
     if not isinstance(content, list):
@@ -49,19 +56,23 @@ def user_text(content: Any, where: str, skipped: Container[str] = ()) -> str:
         if (text := _plain_text(part)) is not None:
             runs[-1].append(text)
         elif type_of(part) not in skipped:
-            refuse = partial(_refuse, f"{where}[{index}]")
-            text = _rich_text(part, refuse)
-            runs += [[refuse(quote(type_of(part) or part)) if text is None else text], []]
+            place = f"{where}[{index}]"
+            if (text := _rich_text(part, partial(_attach, album, place))) is None:
+                refuse(place, quote(type_of(part) or part))
+            if _medium(part) == _IMAGE:
+                runs[-1].append(text)
+            else:
+                runs += [[text], []]
     return _paragraphs(map("".join, runs))
 
 
-def result_text(content: Any) -> str:
+def result_text(content: Any, album: Album | None = None) -> str:
     """What a tool returned, with a line break between parts. Data of any other shape is JSON."""
     if isinstance(content, str | None):
         return content or ""
     if isinstance(content, list) and any(isinstance(p, str) or _is_part(p) for p in content):
-        return "\n".join(map(_past_text, content))
-    return "" if content == [] else _past_text(content)
+        return "\n".join(_past_text(part, album) for part in content)
+    return "" if content == [] else _past_text(content, album)
 
 
 def read_answer(parts: list[Any]) -> Answer:
@@ -96,8 +107,14 @@ def type_of(part: Any) -> str:
     return kind if isinstance(kind, str) else ""
 
 
-def note(what: str) -> str:
-    return f"[{what[0].upper() + what[1:]} is left out here, since this model cannot read it.]"
+def note(what: str, reason: str = "this model cannot read it") -> str:
+    return f"[{what[0].upper() + what[1:]} is left out here, since {reason}.]"
+
+
+def refuse(where: str, what: str, reason: str = "") -> NoReturn:
+    if what == _IMAGE:
+        raise UserError(f"{where} is an image, and images are not supported here: {reason}")
+    raise UserError(f"{where} is {what}, which is not supported; send text or images")
 
 
 def as_json(value: Any) -> str:
@@ -107,8 +124,29 @@ def as_json(value: Any) -> str:
         raise UserError("a call's arguments are nested too deeply") from None
 
 
-def _refuse(where: str, what: str) -> NoReturn:
-    raise UserError(f"{where} is {what}, but only text can be read; images are not supported")
+def _attach(album: Album | None, where: str | None, what: str, part: Any) -> str:
+    """`where` is None for a part that cannot be taken back."""
+    if album is not None and what == _IMAGE:
+        return album.add(_image_source(part), where)
+    return note(what) if where is None else refuse(where, what, "only text can be read")
+
+
+def _medium(part: Any) -> str | None:
+    if not (media := _MEDIA_TYPE.fullmatch(type_of(part))):
+        return None
+    return {"audio": "a recording", "video": "a video"}.get(media[1], _IMAGE)
+
+
+def _image_source(part: Any) -> Any:
+    match part:
+        # Anthropic's, MCP's and LangChain's
+        case {"source": {"data": str(data)}} | {"data": str(data)} | {"base64": str(data)}:
+            return data if data.startswith("data:") else f"data:;base64,{data}"
+        case {"source": {"url": source}} | {"image_url": {"url": source}}:
+            return getattr(source, "original", source)
+    given = (part[key] for key in _IMAGE_KEYS if part.get(key) is not None)
+    source = next(given, None)
+    return getattr(source, "original", source)  # `plain_data` keeps a Pillow image there
 
 
 def _is_part(value: Any) -> bool:
@@ -120,53 +158,52 @@ def _plain_text(part: Any) -> str | None:
     return text if type(text) is str else None
 
 
-def _past_text(part: Any) -> str:
+def _past_text(part: Any, album: Album | None = None) -> str:
     """A record with a `text` among its fields is no text part, and keeps them all."""
     is_text = isinstance(part, str) or type_of(part) in _TEXT_TYPES
     if (is_text or (_is_part(part) and len(part) == 1)) and (text := _plain_text(part)) is not None:
         return text
-    text = _rich_text(part, note)
+    text = _rich_text(part, partial(_attach, album, None))
     return as_json(_without_media(part)) if text is None else text
 
 
-def _rich_text(part: Any, unreadable: Unreadable) -> str | None:
+def _rich_text(part: Any, attach: Attach) -> str | None:
     """None if its type is not one that we know."""
     require_shallow("a message's part", part)
     match part:
         case {"type": "document", "source": dict(source)}:
-            body = _document_body(source, unreadable)
+            body = _document_body(source, attach)
             return _lines(part.get("title"), part.get("context"), body)
         case {"type": "search_result", "content": content}:
-            return _lines(part.get("title"), part.get("source"), _inner_text(content, unreadable))
+            return _lines(part.get("title"), part.get("source"), _inner_text(content, attach))
         case {"type": "file", "file": dict(file)} | ({"type": "input_file"} as file):
-            text = _decode_text_file(file.get("file_data"))
-            return _lines(file.get("filename"), unreadable("a file") if text is None else text)
+            decoded = _decode_text_file(file.get("file_data"))
+            what = _IMAGE if str(file.get("file_data")).startswith("data:image/") else "a file"
+            return _lines(file.get("filename"), attach(what, file) if decoded is None else decoded)
         case {"type": "resource", "resource": {"text": str(text)} as resource}:  # MCP's
             return _lines(resource.get("uri"), text)
         case {"type": "resource", "resource": {"blob": _}} | {"type": "container_upload"}:
-            return unreadable("a file")
+            return attach("a file", part)
         case {"type": "compaction"}:  # Anthropic's summary of earlier turns
             return _lines(part.get("content"))
         case {"type": "tool_reference", "tool_name": str(name)}:
             return f"The tool {name} can now be called."
-    if media := _MEDIA_TYPE.fullmatch(type_of(part)):
-        return unreadable({"audio": "a recording", "video": "a video"}.get(media[1], "an image"))
-    return None
+    return None if (medium := _medium(part)) is None else attach(medium, part)
 
 
-def _document_body(source: dict[str, Any], unreadable: Unreadable) -> str:
+def _document_body(source: dict[str, Any], attach: Attach) -> str:
     match source:
         case {"type": "text", "data": str(text)}:
             return text
         case {"type": "content", "content": content}:
-            return _inner_text(content, unreadable)
-    return unreadable("a PDF or another binary document")
+            return _inner_text(content, attach)
+    return attach("a PDF or another binary document", source)
 
 
-def _inner_text(content: Any, unreadable: Unreadable) -> str:
+def _inner_text(content: Any, attach: Attach) -> str:
     def read(part: Any) -> str:
         text = _plain_text(part)
-        return unreadable("an image") if text is None else text
+        return attach(_medium(part) or "a part of another kind", part) if text is None else text
 
     return "\n".join(map(read, content if isinstance(content, list) else [content]))
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from kdtree_jax.errors import PromptTooLongError, UserError, require_bool, require_int
+from kdtree_jax.text.album import Album
 from kdtree_jax.text.chat import ChatRenderer, template_switches
 from kdtree_jax.text.continuation import END_THINK, THINK, is_continued, render_open_turn
 from kdtree_jax.text.disguise import Disguise
@@ -91,6 +92,10 @@ class Tokenizer:
         """Whether the chat template cannot turn thinking off."""
         return self._chat is not None and self._chat.always_thinks
 
+    def image_ids(self) -> list[int]:
+        """What the chat template writes for an image. A placeholder stands for all its tokens."""
+        return self._encode_controls("" if self._chat is None else self._chat.image_text, math.inf)
+
     def require_call_format(self) -> CallFormat:
         if self.call_format is None:
             families = ", ".join(form.family for form in FORMATS)
@@ -158,6 +163,7 @@ class Tokenizer:
         tools: Sequence[Tool] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         context: float = math.inf,
+        album: Album | None = None,
     ) -> list[int]:
         """A conversation's ids. Only the template's own control strings become control tokens.
 
@@ -168,6 +174,7 @@ class Tokenizer:
             tools: the functions that the model may call, in OpenAI's form.
             chat_template_kwargs: variables for the template, such as Kimi's `preserve_thinking`.
             context: as for `encode`.
+            album: has the images whose marks are in `messages`.
         """
         if self._chat is None:
             raise UserError("this model has no chat template; use generate")
@@ -186,6 +193,8 @@ class Tokenizer:
             prompt = render_open_turn(messages, render, chat.disguise.hide, thinking=thinks)
         else:
             prompt = render(messages, opens_a_turn)
+        if album is not None and album.attachments:
+            prompt = album.print(prompt, self._chat.image_text)
         ids = self._encode_controls(prompt, context, chat.disguise)
         if not switches["thinking"] and self.ends_in_open_thought(ids):
             raise UserError("this model's chat template cannot turn thinking off; leave it on")

@@ -28,7 +28,7 @@ def without(config, key):
 
 def test_the_real_config_gives_the_audited_tensors(kimi_files):
     blueprint = Blueprint.read(Options(model=kimi_files))
-    tensors = expected_tensors(blueprint.target)
+    tensors = expected_tensors(blueprint.target.without_vision())
     assert len(tensors) == 208_215
     assert sum(math.prod(t.shape) * t.dtype.itemsize for t in tensors.values()) == 594_205_904_896
     packed = tensors["language_model.model.layers.60.mlp.experts.383.down_proj.weight_packed"]

@@ -57,7 +57,7 @@ def test_kimi_on_eight_h200s():
 
 
 def test_an_rtx_pro_6000_needs_the_raised_pool():
-    with pytest.raises(UserError, match=r"77\.\d+ GB for weights.*XLA_CLIENT_MEM_FRACTION=0\.92"):
+    with pytest.raises(UserError, match=r"78\.\d+ GB for weights.*XLA_CLIENT_MEM_FRACTION=0\.92"):
         kimi_plan("RTX PRO 6000")
     device_memory.raise_memory_fraction()
     fit = kimi_plan("RTX PRO 6000").max_model_len
@@ -69,10 +69,12 @@ def test_an_rtx_pro_6000_needs_the_raised_pool():
 @pytest.mark.parametrize(("card", "tokens"), [("RTX PRO 6000", 1_100_000), ("H200", 4_500_000)])
 def test_a_split_cache_holds_several_full_contexts(card, tokens):
     device_memory.raise_memory_fraction()
-    whole, split = kimi_plan(card), kimi_plan(card, context_parallel=True)
+    whole, split = (kimi_plan(card, context_parallel=each) for each in (False, True))
+    text_only = kimi_plan(card, context_parallel=True, language_model_only=True)
     assert split.footprint.per_token == (70_272 + 24_576) // 8
     assert split.max_model_len == 262_144
-    assert split.pages * 64 >= tokens
+    assert text_only.pages * 64 >= tokens
+    assert split.pages * 64 >= 4 * 262_144
     assert split.total_bytes <= split.memory.limit
     assert f"With --context-parallel, {split.pages * 64:,} would fit" in whole.describe()
     assert f"Without --context-parallel, {whole.pages * 64:,} would fit" in split.describe()
@@ -126,5 +128,5 @@ def test_dry_run_plans_for_devices_that_are_not_here(capsys):
     generate.main([*models, "--dry-run", "--device-memory", "h100", "--tensor-parallel-size", "16"])
     out = capsys.readouterr().out
     assert "each of 16 device" in out
-    assert re.search(r"target weights +39\.\d\d GB", out)
+    assert re.search(r"target weights +40\.\d\d GB", out)
     assert re.search(r"[\d,]+ tokens fit", out)

@@ -102,7 +102,7 @@ def test_no_limit_runs_to_the_end_of_the_context(llm):
     [
         (ASK, "use chat"),
         ({"input_ids": [1]}, r"has the keys \['input_ids'\]"),
-        ({"prompt": "a", "multi_modal_data": {}}, "multi_modal_data"),
+        ({"prompt": "a", "multi_modal_data": {"image": "a.png"}}, "has no vision tower"),
         ({"prompt_token_ids": "12"}, "must be a list"),
         (b"Hi", "must be a string or a list"),
         (type("Frame", (list,), {"columns": ["prompt"]})(["prompt"]), "pass the column"),

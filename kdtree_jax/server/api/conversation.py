@@ -8,7 +8,9 @@ from kdtree_jax.engine.request import Request
 from kdtree_jax.fields import Fields
 from kdtree_jax.server.api.reply import Json
 from kdtree_jax.server.model import ServedModel
+from kdtree_jax.text.album import Album
 from kdtree_jax.text.chat import template_switches
+from kdtree_jax.text.messages import text_messages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,7 @@ class Conversation:
     thinking: bool | None = None  # None if the request does not say
     switches: Json = field(default_factory=dict)  # chat_template_kwargs
     continues: bool = False  # continue_final_message
+    album: Album = field(default_factory=Album)  # has the images whose marks are in `messages`
 
     def request(self, model: ServedModel, **settings: Any) -> Request:
         """`settings` are those of `ServedModel.sampling`."""
@@ -37,17 +40,21 @@ class Conversation:
             parallel_tool_calls=self.parallel_calls,
             chat_template_kwargs=switches,
             continue_final_message=self.continues,
+            album=self.album,
         )
 
     def token_ids(self, model: ServedModel, *, add_generation_prompt: bool = True) -> list[int]:
         """The prompt, even if the context cannot hold it."""
-        return model.require_template().apply_chat_template(
-            self.messages,
+        model.require_template()
+        ids, _ = model.inputs.chat_ids(
+            text_messages(self.messages, self.album),
+            self.album,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=self.continues,
             tools=self.tools or None,
             chat_template_kwargs=self._all_switches(model),
         )
+        return ids
 
     def _all_switches(self, model: ServedModel) -> Json:
         """The request's own, over the server's defaults."""

@@ -82,6 +82,7 @@ class CountTokensBody(Body):
         last = history.turns[-1] if history.turns else {}
         return Conversation(
             messages=history.turns,
+            album=history.album,
             tools=history.functions(self.tool_choice.name),
             tool_choice=self.tool_choice.as_openai(),
             parallel_calls=not self.tool_choice.disable_parallel_tool_use,

@@ -9,6 +9,7 @@ from kdtree_jax.errors import quote
 from kdtree_jax.fields import Fields
 from kdtree_jax.server.api.conversation import each_object, function_tool, past_result
 from kdtree_jax.server.api.reply import Json
+from kdtree_jax.text.album import Album
 from kdtree_jax.text.parts import read_answer, result_text, type_of, user_text
 
 # Claude Code puts this line first. It changes with each request, so no page would ever be shared.
@@ -22,6 +23,7 @@ class History:
 
     def __init__(self, system: Any, messages: list[Any], tools: list[Any]) -> None:
         self.turns: list[Json] = []
+        self.album = Album()
         self._tools = list(each_object("tools", tools))
         self._loaded: set[str] = set()  # the names of tools that are no longer deferred
         self._removed: set[str] = set()
@@ -62,11 +64,12 @@ class History:
             self._note_tools(block)
         blocks = (b for b in message.each_section("content") if _kind(b) not in _BOOKKEEPING)
         if role == "assistant":
-            self.turns += list(_answers_and_results(blocks)) or [{"role": role, "content": ""}]
+            turns = list(_answers_and_results(blocks, self.album))
+            self.turns += turns or [{"role": role, "content": ""}]
             return
         results = list(filter(_is_result, blocks))
-        text = user_text(content, where, skipped={*_BOOKKEEPING, *map(_kind, results)})
-        self.turns += map(_result, results)
+        self.turns += (_result(block, self.album) for block in results)
+        text = user_text(content, where, {*_BOOKKEEPING, *map(_kind, results)}, self.album)
         if text or (role == "user" and not results):
             self.turns.append({"role": role, "content": text})
 
@@ -100,11 +103,11 @@ def _system_text(system: Any) -> str:
     return user_text(kept, "system")
 
 
-def _answers_and_results(blocks: Iterator[Fields]) -> Iterator[Json]:
+def _answers_and_results(blocks: Iterator[Fields], album: Album) -> Iterator[Json]:
     """The results of the tools that Anthropic once ran stand in the assistant's own message."""
     for are_results, run in groupby(blocks, _is_result):
         if are_results:
-            yield from map(_result, run)
+            yield from (_result(block, album) for block in run)
         else:
             reasoning, text, calls = read_answer([block.values for block in run])
             yield {
@@ -115,9 +118,9 @@ def _answers_and_results(blocks: Iterator[Fields]) -> Iterator[Json]:
             }
 
 
-def _result(block: Fields) -> Json:
+def _result(block: Fields, album: Album) -> Json:
     failed = block.boolean("is_error", False) or block.values.get("status") == "failed"
-    text = result_text(block.values.get("content"))
+    text = result_text(block.values.get("content"), album)
     return past_result(block.string("tool_use_id"), text, is_error=failed)
 
 

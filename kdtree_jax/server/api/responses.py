@@ -107,6 +107,7 @@ class ResponsesBody(Body):
         keeps = {} if context == "auto" else {"preserve_thinking": context == "all_turns"}
         conversation = Conversation(
             messages=[*system, *turns],
+            album=history.album,
             tools=toolbox.functions(),
             tool_choice=tool_choice,
             parallel_calls=self.parallel_tool_calls,

@@ -7,6 +7,7 @@ from kdtree_jax.fields import Fields
 from kdtree_jax.server.api.conversation import each_object, past_call, past_result
 from kdtree_jax.server.api.reply import Json
 from kdtree_jax.server.api.responses_tools import Toolbox, call_of
+from kdtree_jax.text.album import Album
 from kdtree_jax.text.parts import as_json, note, read_answer, result_text, thought_text, user_text
 
 # Items of a session that began at OpenAI, which say nothing to the model.
@@ -26,6 +27,7 @@ class History:
     def __init__(self, items: Any, toolbox: Toolbox) -> None:
         """The tools that items load go to `toolbox`."""
         self.settings: Json = {}  # the request's fields that items replace
+        self.album = Album()
         self._toolbox = toolbox
         self._turns: list[Json] = []
         given = [{"role": "user", "content": items}] if isinstance(items, str) else items
@@ -39,7 +41,8 @@ class History:
         content = item.values.get("content", "")
         match item.string("type", "message" if "role" in item else "item_reference"):
             case "message" if (role := item.string("role")) != "assistant":
-                self._turns.append({"role": role, "content": user_text(content, where)})
+                text = user_text(content, where, album=self.album)
+                self._turns.append({"role": role, "content": text})
             case "message":
                 parts = content if isinstance(content, list) else [content or ""]
                 reasoning, text, _ = read_answer(parts)
@@ -49,7 +52,7 @@ class History:
             case "function_call" | "custom_tool_call":
                 self._answer()["tool_calls"].append(call_of(item))
             case "function_call_output" | "custom_tool_call_output":
-                text = result_text(item.values.get("output"))
+                text = result_text(item.values.get("output"), self.album)
                 # A result without an id is matched by its name.
                 name = None if "call_id" in item else item.string("name", None)
                 self._turns.append(past_result(item.string("call_id", None), text, name=name))
@@ -83,7 +86,8 @@ class History:
         """The call or the result of one of OpenAI's own tools, shown as a function's."""
         call_id = item.string("call_id", None) or item.string("id", None)
         outcomes = [item.values[key] for key in _OUTCOMES if key in item]
-        outcome = "\n".join(map(result_text, outcomes)) or item.string("status", "")
+        texts = (result_text(each, self.album) for each in outcomes)
+        outcome = "\n".join(texts) or item.string("status", "")
         if kind.endswith("_output"):
             self._turns.append(past_result(call_id, outcome))
             return
