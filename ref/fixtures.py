@@ -61,6 +61,26 @@ def tree_bundle(
     return {"meta": np.array([budget, depth, topk, batch], np.int32), **inputs, **tree._asdict()}
 
 
+def conditioned_candidates(
+    rng: RandomState, batch: int, depth: int, width: int, topk: int, kind: str = "smooth"
+) -> Bundle:
+    """One row for the root and `width` for each later position. A fifth have no children."""
+    positions = np.repeat(np.arange(depth), [1] + [width] * (depth - 1))[:, None]
+    inputs = draft_candidates(rng, batch, len(positions), topk, kind)
+    shape = inputs["top_token_ids"].shape
+    child_rows = 1 + positions * width + rng.randint(0, width, shape)
+    is_leaf = (positions == depth - 1) | (rng.random_sample(shape) < 0.2)
+    return {**inputs, "child_rows": np.where(is_leaf, -1, child_rows).astype(np.int32)}
+
+
+def conditioned_bundle(
+    rng: RandomState, batch: int, depth: int, width: int, topk: int, budget: int, kind: str
+) -> Bundle:
+    inputs = conditioned_candidates(rng, batch, depth, width, topk, kind)
+    meta = np.array([budget, *inputs["child_rows"].shape[1:], batch], np.int32)
+    return {"meta": meta, **inputs, **build_tree(budget=budget, **inputs)._asdict()}
+
+
 def tree_of(bundle: Bundle) -> Tree:
     return Tree(*(bundle[field] for field in Tree._fields))
 
@@ -170,6 +190,7 @@ def _recipe(make: Callable[..., Bundle], *arguments: object) -> Callable[[Random
 
 _tree, _accept = partial(_recipe, tree_bundle), partial(_recipe, accept_bundle)
 _verify, _grouped = partial(_recipe, verify_bundle), partial(_recipe, grouped_bundle)
+_conditioned = partial(_recipe, conditioned_bundle)
 _experts, _top = partial(_recipe, experts_bundle), partial(_recipe, top_bundle)
 
 RECIPES = {
@@ -188,7 +209,13 @@ RECIPES = {
     "tree_star": _tree(2, 1, 40, 33),
     "tree_depth31": _tree(2, 31, 1, 33),
     "tree_budget512": _tree(1, 31, 64, 512, "ties"),
-    # hit rate, then as above
+    # batch, depth, rows a position, topk, budget
+    "conditioned_default": _conditioned(4, 7, 7, 7, 7, "smooth"),
+    "conditioned_chain": _conditioned(4, 7, 1, 1, 7, "smooth"),
+    "conditioned_ties": _conditioned(3, 5, 4, 4, 33, "ties"),
+    "conditioned_non_finite": _conditioned(6, 5, 4, 4, 16, "non_finite"),
+    "conditioned_many_rows": _conditioned(2, 4, 700, 2, 15, "smooth"),
+    # hit rate, batch, depth, topk, budget
     "accept_default": _accept(0.8, 6, 7, 4, 8),
     "accept_all": _accept(1.0, 4, 7, 4, 16),
     "accept_none": _accept(0.0, 4, 7, 4, 16),

@@ -33,27 +33,29 @@ class Tree(NamedTuple):
 _PADDING = Node(token_id=PAD, depth=0, parent=PAD, logw=-math.inf)
 
 
-def best_first(log_probs: np.ndarray, token_ids: np.ndarray, root: int, budget: int) -> list[Node]:
-    """One request's nodes in pop order, from `log_probs` and `token_ids` [D, K]."""
+def best_first(
+    log_probs: np.ndarray, token_ids: np.ndarray, child_rows: np.ndarray, root: int, budget: int
+) -> list[Node]:
+    """One request's nodes in pop order, from three [D, K] tables whose rows are siblings."""
     table: list[list[float]] = log_probs.astype(np.float64).tolist()
-    max_depth, topk = log_probs.shape
+    rows, topk = log_probs.shape
     heap: list[tuple[float, int, int, int, int]] = []
     insertion = itertools.count()
 
-    def push(logw: float, parent: int, depth: int, rank: int) -> None:
+    def push(logw: float, parent: int, row: int, rank: int) -> None:
         if math.isfinite(logw):
-            heapq.heappush(heap, (-logw, next(insertion), parent, depth, rank))
+            heapq.heappush(heap, (-logw, next(insertion), parent, row, rank))
 
     nodes = [Node(root, depth=0, parent=PAD, logw=0.0)]
-    push(0.0 + table[0][0], parent=0, depth=1, rank=0)
+    push(0.0 + table[0][0], parent=0, row=0, rank=0)
     while heap and len(nodes) <= budget:
-        negated, _, parent, depth, rank = heapq.heappop(heap)
-        logw, row = -negated, table[depth - 1]
-        nodes.append(Node(int(token_ids[depth - 1, rank]), depth, parent, logw))
+        negated, _, parent, row, rank = heapq.heappop(heap)
+        logw, siblings = -negated, table[row]
+        nodes.append(Node(int(token_ids[row, rank]), nodes[parent].depth + 1, parent, logw))
         if rank + 1 < topk:
-            push((logw - row[rank]) + row[rank + 1], parent, depth, rank + 1)
-        if depth < max_depth:
-            push(logw + table[depth][0], len(nodes) - 1, depth + 1, rank=0)
+            push((logw - siblings[rank]) + siblings[rank + 1], parent, row, rank + 1)
+        if 0 <= (below := int(child_rows[row, rank])) < rows:
+            push(logw + table[below][0], len(nodes) - 1, below, rank=0)
     return nodes
 
 
@@ -76,10 +78,20 @@ def links(parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def build_tree(
-    top_log_probs: np.ndarray, top_token_ids: np.ndarray, root_token_ids: np.ndarray, budget: int
+    top_log_probs: np.ndarray,
+    top_token_ids: np.ndarray,
+    root_token_ids: np.ndarray,
+    budget: int,
+    child_rows: np.ndarray | None = None,
 ) -> Tree:
-    """Builds a batch from `top_log_probs` and `top_token_ids` [B, D, K] and the roots [B]."""
-    requests = zip(top_log_probs, top_token_ids, root_token_ids.tolist(), strict=True)
+    """Builds a batch from [B, D, K] tables and the roots [B].
+
+    `child_rows` names the row of each candidate's children, which by default is the next one.
+    """
+    if child_rows is None:
+        next_rows = 1 + np.arange(top_log_probs.shape[1])
+        child_rows = np.broadcast_to(next_rows[:, None], top_log_probs.shape)
+    requests = zip(top_log_probs, top_token_ids, child_rows, root_token_ids.tolist(), strict=True)
     trees = [_pad(best_first(*request, budget), budget + 1) for request in requests]
     return Tree(*map(np.stack, zip(*trees, strict=True)))
 

@@ -62,6 +62,8 @@ def _integers(name: str, array: Any, others: dict[str, Any], rng: np.random.Gene
         case "expert_ids":
             experts = jax.tree.leaves(others["gate"])[0].shape[0]
             return _shuffled((shape[0], experts), rng)[:, : shape[1]]
+        case "child_rows":
+            return rng.integers(-1, shape[1], shape)
         case "live":
             return index % 5 != 1
         case "page_table":

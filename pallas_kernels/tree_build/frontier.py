@@ -16,12 +16,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float64, Int32, UInt32
 
 MAX_BUDGET = 512
+MAX_ROWS = 2**20 - 1
 i32, u32, u64 = np.int32, np.uint32, np.uint64
 
 # Equal keys must pop in the order of their pushes. So the high bits of an entry's integers are a
 # stamp that is larger for an earlier push: MAX_BUDGET minus the node that pushed it, and then a
 # bit that is set for the sibling, which a node pushes before its child. The low 20 bits hold the
-# entry's own values, 10 bits each, so one maximum both breaks the tie and reads the winner.
+# entry's own values, so one maximum both breaks the tie and reads the winner.
 _FIELD_BITS = i32(10)
 _FIELD_MASK = i32((1 << 10) - 1)
 _SIBLING, _SOURCE_SHIFT = i32(1 << 20), i32(21)
@@ -32,11 +33,25 @@ Word = UInt32[Array, ""]
 
 
 class Candidates(NamedTuple):
-    """One request's [D, K] table of log-probabilities, read a scalar at a time."""
+    """One request's [D, K] table of log-probabilities, read a scalar at a time.
+
+    A position is a row of the table. A node's children are in the next row, unless the tree is
+    conditioned: then `child_row` reads which row holds them, and gives D if none does.
+    """
 
     read: Callable[[Index, Index], Array]
     positions: int
     topk: int
+    child_row: Callable[[Index, Index], Index] | None = None
+
+    @property
+    def position_mask(self) -> np.int32:
+        return i32((1 << max(int(_FIELD_BITS), self.positions.bit_length())) - 1)
+
+    def children_at(self, position: Index, rank: Index) -> Index:
+        if self.child_row is None:
+            return position + i32(1)
+        return self.child_row(*self.clamp(position, rank))
 
     def log_prob(self, position: Index, rank: Index) -> Float64[Array, ""]:
         """The table's value, or -inf past its edges."""
@@ -53,7 +68,7 @@ class Frontier(NamedTuple):
     high: UInt32[Array, "slots"]
     low: UInt32[Array, "slots"]
     parents_and_ranks: Int32[Array, "slots"]  # stamped
-    positions: Int32[Array, "slots"]  # stamped; the waiting child's depth - 1
+    positions: Int32[Array, "slots"]  # stamped; the waiting child's row of the table
 
 
 class Popped(NamedTuple):
@@ -84,11 +99,11 @@ def pop(
     low = jnp.max(jnp.where(frontier.high == high, frontier.low, u32(0)))
     tied = (frontier.high == high) & (frontier.low == low)
     entry = jnp.max(jnp.where(tied, frontier.parents_and_ranks, i32(0)))
-    position = jnp.max(jnp.where(tied, frontier.positions, i32(0))) & _FIELD_MASK
+    position = jnp.max(jnp.where(tied, frontier.positions, i32(0))) & candidates.position_mask
     logw, parent, rank = _key(high, low), (entry >> _FIELD_BITS) & _FIELD_MASK, entry & _FIELD_MASK
 
     log_prob, first, stamp = candidates.log_prob, jnp.int32(0), _stamp(node)
-    next_rank, next_position = rank + i32(1), position + i32(1)
+    next_rank, next_position = rank + i32(1), candidates.children_at(position, rank)
     sibling = (logw - log_prob(position, rank)) + log_prob(position, next_rank)
     child = logw + log_prob(next_position, first)
     at_parent, at_node = slots == parent, slots == node

@@ -31,6 +31,7 @@ def build_tree(
     top_log_probs: Float32[Array, "B D K"],
     top_token_ids: Int32[Array, "B D K"],
     root_token_ids: Int32[Array, "B"],
+    child_rows: Int32[Array, "B D K"] | None = None,
     *,
     budget: int,
     logw_dtype: DTypeLike,
@@ -43,6 +44,7 @@ def build_tree(
         "logw": jax.ShapeDtypeStruct((batch, nodes), logw_dtype),
         "actual": jax.ShapeDtypeStruct((batch,), jnp.int32),
     }
+    links = () if child_rows is None else (child_rows,)
     outputs = gpu_kernel(
         _build_tree_kernel,
         out_type=tuple(types.values()),
@@ -53,17 +55,20 @@ def build_tree(
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
         ),
-    )(top_log_probs, top_token_ids, root_token_ids)
+    )(top_log_probs, top_token_ids, root_token_ids, *links)
     tree = Tree(*outputs)
     return tree._replace(visibility=tree.visibility[..., :nodes] != 0)
 
 
-def _build_tree_kernel(log_probs: Any, token_ids: Any, root_token_ids: Any, *outputs: Any) -> None:
+def _build_tree_kernel(log_probs: Any, token_ids: Any, root_token_ids: Any, *others: Any) -> None:
+    """`others` are `child_rows`, if the tree is conditioned, and then the outputs."""
     request = lax.axis_index("request")
-    tree: Any = Tree(*outputs)
+    tree: Any = Tree(*others[-len(Tree._fields) :])
     _, nodes, width = tree.visibility.shape
     slots = plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=one_warp())
     candidates = frontier.Candidates(lambda d, k: log_probs[request, d, k], *log_probs.shape[1:])
+    if len(others) > len(tree):
+        candidates = candidates._replace(child_row=lambda d, k: others[0][request, d, k])
 
     def store(node: Any, token: Any, depth: Any, parent: Any, logw: Any) -> None:
         tree.node_token_ids[request, node] = token

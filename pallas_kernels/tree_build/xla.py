@@ -19,11 +19,13 @@ def build_tree(
     top_log_probs: Float32[Array, "B D K"],
     top_token_ids: Int32[Array, "B D K"],
     root_token_ids: Int32[Array, "B"],
+    child_rows: Int32[Array, "B D K"] | None = None,
     *,
     budget: int,
     logw_dtype: DTypeLike,
 ) -> Tree:
-    tree = jax.vmap(partial(_build_one, budget))(top_log_probs, top_token_ids, root_token_ids)
+    inputs = top_log_probs, top_token_ids, root_token_ids, child_rows
+    tree = jax.vmap(partial(_build_one, budget))(*inputs)
     return tree._replace(logw=tree.logw.astype(logw_dtype))
 
 
@@ -32,9 +34,13 @@ def _build_one(
     log_probs: Float32[Array, "D K"],
     token_ids: Int32[Array, "D K"],
     root_token_id: Int32[Array, ""],
+    child_rows: Int32[Array, "D K"] | None,
 ) -> Tree:
     slots = jnp.arange(budget + 1, dtype=jnp.int32)
-    candidates = frontier.Candidates(lambda d, k: log_probs[d, k], *log_probs.shape)
+    rows, topk = log_probs.shape
+    candidates = frontier.Candidates(lambda d, k: log_probs[d, k], rows, topk)
+    if child_rows is not None:
+        candidates = candidates._replace(child_row=lambda d, k: child_rows[d, k])
     padding = jnp.full_like(slots, PAD)
     root_only = Tree(
         node_token_ids=padding.at[0].set(root_token_id),
@@ -65,5 +71,5 @@ def _build_one(
         )
 
     carry = (frontier.start(slots, candidates), root_only)
-    carry = varying_like(carry, log_probs, token_ids, root_token_id)
+    carry = varying_like(carry, *jax.tree.leaves((log_probs, token_ids, root_token_id, child_rows)))
     return lax.fori_loop(jnp.int32(1), jnp.int32(budget + 1), grow, carry)[1]

@@ -22,6 +22,10 @@ def build_arguments(budget=8):
     return build_tree, arrays | {"root_token_ids": i32(2), "budget": budget}
 
 
+def conditioned_arguments(budget=8):
+    return build_tree, build_arguments(budget)[1] | {"child_rows": i32(2, 31, 64)}
+
+
 def accept_arguments(nodes=9):
     return accept_tree, {"tree": Tree(*[i32(2, nodes)] * 8), "target_token_ids": i32(2, nodes)}
 
@@ -52,6 +56,7 @@ def trace(case, **changes):
     "case",
     [
         *map(build_arguments, [0, 1, 31, 32, 512]),
+        *map(conditioned_arguments, [7, 512]),
         *map(accept_arguments, [1, 513]),
         *map(verify_arguments, [1, 513]),
         grouped_arguments(),
@@ -71,6 +76,8 @@ def test_lowers_for_cuda(case, pretend_hopper):
         (build_arguments(), "top_token_ids", i32(2, 31, 5)),
         (build_arguments(), "top_token_ids", f32(2, 31, 64)),
         (build_arguments(), "root_token_ids", i32(3)),
+        (conditioned_arguments(), "child_rows", i32(2, 31, 5)),
+        (conditioned_arguments(), "child_rows", f32(2, 31, 64)),
         (build_arguments(), "budget", -1),
         (build_arguments(), "budget", 513),
         (build_arguments(), "budget", i32()),

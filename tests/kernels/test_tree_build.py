@@ -18,6 +18,26 @@ def test_bundle_is_bit_exact(name, backend, set_x64):
     bundles.assert_same_bits(tree, fixtures.tree_of(bundle))
 
 
+@pytest.mark.parametrize("name", bundles.names("conditioned"))
+def test_conditioned_bundle_is_bit_exact(name, backend, set_x64):
+    bundle = bundles.read(name)
+    set_x64(True)
+    options = {"budget": bundle["meta"][0], "child_rows": bundle["child_rows"]}
+    tree = build_tree(*map(bundle.get, INPUTS), **options, backend=backend)
+    bundles.assert_same_bits(tree, fixtures.tree_of(bundle))
+
+
+def test_a_child_row_may_be_any_integer(backend, set_x64):
+    """One outside the table means no children, and an earlier one makes a tree with no end."""
+    rng = np.random.RandomState(0)
+    inputs = fixtures.conditioned_candidates(rng, 4, 7, 7, 7)
+    choices = np.int32([-(2**31), -2, 0, 1, 2, 42, 43, 1025, 2**31 - 1])
+    inputs["child_rows"] = rng.choice(choices, inputs["child_rows"].shape)
+    set_x64(True)
+    tree = build_tree(budget=7, backend=backend, **inputs)
+    bundles.assert_same_bits(tree, ref_tree.build_tree(budget=7, **inputs))
+
+
 def test_without_x64_the_search_is_still_float64(backend, skip_if_interpreted):
     skip_if_interpreted("the interpreter has no float64 without x64")
     # In float32, -1 - 2^-30 would tie with -1, and insertion order would put token 20 first.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ref.accept import accept_tree
-from ref.fixtures import draft_candidates
+from ref.fixtures import conditioned_candidates, draft_candidates
 from ref.tree import build_tree
 
 
@@ -66,6 +66,37 @@ def test_structure_follows_from_the_parents(kind):
             if children:
                 by_rank = inputs["top_token_ids"][0, len(path) - 1, : len(children)]
                 assert list(tree.node_token_ids[0, children]) == list(by_rank)
+
+
+def every_conditioned_prefix(inputs, row=0, prefix=(), score=0.0):
+    """Yields token sequences and their scores. A broken value ends its row, as documented."""
+    tables = (inputs[name][0, row] for name in ("top_log_probs", "top_token_ids", "child_rows"))
+    for log_prob, token, below in zip(*tables, strict=True):
+        if not np.isfinite(log_prob):
+            return
+        node = (*prefix, token), score + float(log_prob)
+        yield node
+        if below >= 0:
+            yield from every_conditioned_prefix(inputs, below, *node)
+
+
+@pytest.mark.parametrize("kind", ["smooth", "ties", "flat", "non_finite"])
+def test_conditioned_nodes_are_the_likeliest_prefixes_in_order(kind):
+    sizes = set()
+    for seed in range(200):
+        rng = np.random.RandomState(seed)
+        batch = conditioned_candidates(rng, 2, *rng.randint(1, 5, 3), kind)
+        inputs = {name: array[1:] for name, array in batch.items()}  # the first may have no root
+        budget = rng.randint(0, 60)
+        tree = build_tree(budget=budget, **inputs)
+        scores, chosen = dict(every_conditioned_prefix(inputs)), prefixes(tree)
+        best = sorted(scores.values(), reverse=True)[:budget]
+        assert len(set(chosen)) == len(chosen) == len(best)
+        np.testing.assert_allclose([scores[prefix] for prefix in chosen], best, atol=1e-12)
+        np.testing.assert_allclose(tree.logw[0, 1 : tree.actual[0]], best, atol=1e-12)
+        assert tree.node_depths[0, 1 : tree.actual[0]].tolist() == list(map(len, chosen))
+        sizes.add(len(chosen))
+    assert len(sizes) > 20
 
 
 def test_equal_keys_pop_in_insertion_order_with_the_sibling_first():

@@ -37,6 +37,11 @@ def calls(array):
         matrices = {"weight": weight, "gate_up": gate_up}
         return norm_project(x, gain, eps=1e-5, update=update, **matrices, backend=backend)
 
+    def conditioned(log_probs, token_ids, roots, child_rows, backend):
+        options = {"budget": 7, "child_rows": child_rows, "backend": backend}
+        return build_tree(log_probs, token_ids, roots, **options)
+
+    yield conditioned, (f32(2, 43, 7), i32(2, 43, 7), i32(2), i32(2, 43, 7)), {}
     yield accept_tree, (Tree(*[i32(2, 16)] * 8), i32(2, 16)), {}
     yield build_tree, (f32(2, 7, 31), i32(2, 7, 31), i32(2)), {"budget": 31}
     yield top_logits, (f32(7, 20480),), {"topk": 31}
