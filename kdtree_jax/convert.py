@@ -1,12 +1,11 @@
-"""Converts a Hugging Face target or DFlash drafter into a versioned Orbax checkpoint."""
+"""Converts a Hugging Face target or drafter into a versioned Orbax checkpoint."""
 
 from pathlib import Path
 
 import jax
 
 from kdtree_jax.cli import command
-from kdtree_jax.drafters.dflash import DFlash
-from kdtree_jax.drafters.dflash_config import DFlashConfig
+from kdtree_jax.drafters import build_trained_drafter, read_drafter_config
 from kdtree_jax.drafters.dflash_variants import describes_a_drafter, warn_of_unread_files
 from kdtree_jax.errors import UserError
 from kdtree_jax.layers.runtime import Runtime
@@ -42,7 +41,7 @@ def _empty_model(source: Source) -> Loadable:
     config = source.config()
     if describes_a_drafter(config):
         warn_of_unread_files(source.name, source.has)
-        return DFlash(DFlashConfig.from_config(config), Runtime())
+        return build_trained_drafter(read_drafter_config(config), Runtime())
     target = read_target_config(config).build(Runtime())
     return target.without_vision() if lacks_tower(source, target) else target
 

@@ -70,8 +70,8 @@ class Options:
     draft_model: ModelName | None = _of_weights(
         None,
         _NAME,
-        "a DFlash drafter, named as the model is, or ngram, which needs no weights; "
-        "by default the demo has its own, and any other model gets ngram",
+        "a DFlash, DSpark or DFlash2 drafter, named as the model is, or ngram, which needs no "
+        "weights; by default the demo has its own, and any other model gets ngram",
     )
     tree_budget: int | str = _of_engine(
         "auto",

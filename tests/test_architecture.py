@@ -78,7 +78,7 @@ def test_the_product_imports_no_reference_or_oracle():
         ("benchmarks", "kernels", "__init__"),
     }
     used = {name[0] for inside, name in imports("kdtree_jax") if inside not in baselines}
-    assert used.isdisjoint({"ref", "tests", "torch", "transformers", "dflash"})
+    assert used.isdisjoint({"ref", "tests", "torch", "transformers", "dflash", "speculators"})
 
 
 def test_the_library_changes_no_global_setting(toy_target):

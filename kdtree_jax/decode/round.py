@@ -13,6 +13,7 @@ from kdtree_jax.decode.state import DecodeState, Rows, Status
 from kdtree_jax.decode.tree_cut import cut_tree
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Caches, Weights
+from kdtree_jax.drafters.protocol import Proposal
 from kdtree_jax.layers.cache import NO_PAGE, AttentionMetadata
 from kdtree_jax.layers.sampler import Choice
 from pallas_kernels import Tree, accept_tree, build_tree
@@ -67,10 +68,12 @@ def draft_tree(
     rows, _ = _running(rows, shape)
     backend = weights.target.runtime.kernel_backend
     with jax.named_scope("draft"):
-        log_probs, token_ids = _draft(shape, weights, caches, rows)
+        log_probs, token_ids, child_rows = _draft(shape, weights, caches, rows)
     with jax.named_scope("build"):
         roots = jnp.take_along_axis(rows.tokens, rows.lengths[:, None], 1)[:, 0]
-        tree = build_tree(log_probs, token_ids, roots, budget=shape.budget, backend=backend)
+        tree = build_tree(
+            log_probs, token_ids, roots, budget=shape.budget, child_rows=child_rows, backend=backend
+        )
         return tree if prices is None else cut_tree(tree, prices)
 
 
@@ -157,16 +160,15 @@ def _retry_without_drafts(rows: Rows, ran: Bool[Array, "B"], tree: Tree) -> Rows
     )
 
 
-def _draft(
-    shape: TreeShape, weights: Weights, caches: Caches, rows: Rows
-) -> tuple[Float32[Array, "B D K"], Int32[Array, "B D K"]]:
+def _draft(shape: TreeShape, weights: Weights, caches: Caches, rows: Rows) -> Proposal:
     if weights.drafter is None or shape.budget == 0:
         nothing = jnp.zeros((len(rows.lengths), 1, 1), jnp.int32)
-        return nothing.astype(jnp.float32), nothing
-    log_probs, token_ids = weights.drafter.propose(
+        return Proposal(nothing.astype(jnp.float32), nothing)
+    proposal = weights.drafter.propose(
         weights.target, caches.drafter, rows.page_table, rows.tokens, rows.lengths, shape.topk
     )
-    return jnp.where(rows.skips_draft[:, None, None], -jnp.inf, log_probs), token_ids
+    log_probs = jnp.where(rows.skips_draft[:, None, None], -jnp.inf, proposal.log_probs)
+    return proposal._replace(log_probs=log_probs)
 
 
 def _on_path(path: Int32[Array, "B N"], per_node: Array) -> Array:

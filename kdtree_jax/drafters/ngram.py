@@ -8,6 +8,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
+from kdtree_jax.drafters.protocol import Proposal
 from kdtree_jax.layers.cache import Cache, CacheLayout
 from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.targets.protocol import Target
@@ -48,7 +49,7 @@ class Ngram(nnx.Module):
         tokens: Int32[Array, "B max_model_len"],
         lengths: Int32[Array, "B"],
         topk: int,
-    ) -> tuple[Float32[Array, "B D K"], Int32[Array, "B D K"]]:
+    ) -> Proposal:
         """Ranks that no occurrence fills have log-probability -inf and id -1."""
         span = min(self.config.span, tokens.shape[1])
         positions = lengths[:, None] + jnp.arange(1 - span, 1, dtype=jnp.int32)
@@ -62,7 +63,8 @@ class Ngram(nnx.Module):
         shares, order = lax.top_k(_vote(ids, matched), min(topk, ids.shape[-1]))
         ids = jnp.where(shares > 0, jnp.take_along_axis(ids, order, -1), PAD)
         unfilled = (0, 0), (0, 0), (0, topk - ids.shape[-1])
-        return jnp.log(jnp.pad(shares, unfilled)), jnp.pad(ids, unfilled, constant_values=PAD)
+        log_probs = jnp.log(jnp.pad(shares, unfilled))
+        return Proposal(log_probs, jnp.pad(ids, unfilled, constant_values=PAD))
 
     def _occurrences(
         self, history: Int32[Array, "B span"]

@@ -1,12 +1,20 @@
 """What the decode loop needs from a drafter."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from jaxtyping import Array, Float, Float32, Int32
 
 from kdtree_jax.layers.cache import Cache, CacheLayout
 from kdtree_jax.targets.protocol import Target
+
+
+class Proposal(NamedTuple):
+    """The arguments of `build_tree`. Without `child_rows`, each position is one row."""
+
+    log_probs: Float32[Array, "B rows K"]  # descending
+    token_ids: Int32[Array, "B rows K"]
+    child_rows: Int32[Array, "B rows K"] | None = None  # where each candidate's children are
 
 
 class DrafterConfig(Protocol):
@@ -49,5 +57,5 @@ class Drafter(Protocol):
         tokens: Int32[Array, "B max_model_len"],
         lengths: Int32[Array, "B"],
         topk: int,
-    ) -> tuple[Float32[Array, "B D K"], Int32[Array, "B D K"]]:
-        """Log-probabilities, descending, and ids for the D positions after `tokens[lengths]`."""
+    ) -> Proposal:
+        """Candidates for the D positions after `tokens[lengths]`."""

@@ -95,9 +95,14 @@ class GQA(nnx.Module):
         )
         q_width = self.o_proj.weight.shape[1]
         q, kv = jnp.split(jnp.concatenate(products, -1), [q_width], -1)
-        q = q.reshape(*positions.shape, -1, self.config.head_dim)
-        q = self.config.rope.rotate(self.q_norm(q) if self.config.qk_norm else q, positions)
-        return totals[-1], q, self._entries(kv, positions)
+        return totals[-1], self._queries(q, positions), self._entries(kv, positions)
+
+    def queries(
+        self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"]
+    ) -> Float[Array, "B Q heads dim"]:
+        """Of states that are already normed. It needs `reads_context`."""
+        matrix, _ = self.input_matrices()
+        return self._queries(matmul_blocks(x, matrix), positions)
 
     def kv(
         self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"]
@@ -116,6 +121,12 @@ class GQA(nnx.Module):
 
     def prepared(self, mesh: Mesh) -> "PreparedGQA":
         return PreparedGQA(self, mesh)
+
+    def _queries(
+        self, projected: Float[Array, "... q_width"], positions: Int32[Array, "B Q"]
+    ) -> Float[Array, "B Q heads dim"]:
+        q = projected.reshape(*positions.shape, -1, self.config.head_dim)
+        return self.config.rope.rotate(self.q_norm(q) if self.config.qk_norm else q, positions)
 
     def _entries(
         self, keys_and_values: Float[Array, "... 2*kv_width"], positions: Int32[Array, "B Q"]

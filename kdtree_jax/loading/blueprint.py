@@ -7,9 +7,8 @@ from functools import cached_property
 import jax
 
 from kdtree_jax.decode.weights import Weights, kernel_backends
-from kdtree_jax.drafters import build_drafter
+from kdtree_jax.drafters import build_drafter, read_drafter_config
 from kdtree_jax.drafters.dflash import DFlash
-from kdtree_jax.drafters.dflash_config import DFlashConfig
 from kdtree_jax.drafters.dflash_variants import warn_of_unread_files
 from kdtree_jax.drafters.ngram import NGRAM, NgramConfig
 from kdtree_jax.drafters.protocol import Drafter, DrafterConfig
@@ -167,7 +166,7 @@ def _read_drafter(options: Options, target: TargetConfig) -> tuple[Source | None
             raise UserError("draft_causal and draft_rope_amplitude need a DFlash draft_model")
         return None, NgramConfig()
     source = locate(name, demo_part="drafter", revision=options.draft_revision)
-    config = DFlashConfig.from_config(source.config()).with_switches(*switches)
+    config = read_drafter_config(source.config()).with_switches(*switches)
     config.check_fits(target)
     warn_of_unread_files(source.name, source.has)
     return source, config

@@ -217,10 +217,6 @@ def dflash_with(**changes):
         (dflash_with(target_layer_ids=[-1]), "target_layer_ids must be"),
         (dflash_with(mask_token_id=None), "mask_token_id is missing"),
         ({"layer_types": ["full_attention"]}, "layer_types must be 2 entries"),
-        ({"architectures": ["DFlash2DraftModel"]}, "DFlash2 drafter"),
-        (dflash_with(conv_kernel_size=2), "DFlash2 drafter"),
-        ({"markov_rank": 256}, "DSpark drafter"),
-        ({"speculators_model_type": "dflash"}, "speculators drafter"),
         (dflash_with(attention_mode="mla"), "MLA drafters"),
         (
             {"architectures": ["Qwen3ForCausalLM"], "dflash_config": None},

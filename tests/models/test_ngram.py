@@ -18,7 +18,7 @@ WIDTH, TOPK = 48, 4
 
 @partial(jax.jit, static_argnums=0)
 def _propose(config, tokens, lengths):
-    return Ngram(config, Runtime()).propose(None, (), None, tokens, lengths, TOPK)
+    return Ngram(config, Runtime()).propose(None, (), None, tokens, lengths, TOPK)[:2]
 
 
 def propose(*histories):

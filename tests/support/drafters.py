@@ -5,6 +5,7 @@ import numpy as np
 
 from kdtree_jax.benchmarks.common.stand_ins import with_stand_ins
 from kdtree_jax.drafters.dflash import DFlash
+from kdtree_jax.drafters.protocol import Proposal
 from kdtree_jax.layers.embed_head import top_log_probs
 from kdtree_jax.layers.parameter import Parameter
 from tests.support import toy
@@ -22,13 +23,13 @@ class Scripted(DFlash):
         ours = scripts[(scripts[:, 0] == tokens[:, :1]).argmax(1)]
         right = jnp.take_along_axis(ours, lengths[:, None] + 1 + jnp.arange(DEPTH), 1, mode="clip")
         ids = (right[..., None] + jnp.arange(topk) - self.ranks[...][:, None]) % toy.VOCAB
-        return jnp.broadcast_to(self.log_probs[...][:, :topk], ids.shape), ids
+        return Proposal(jnp.broadcast_to(self.log_probs[...][:, :topk], ids.shape), ids)
 
 
 class FixedLogits(DFlash):
     def propose(self, target, cache, page_table, tokens, lengths, topk):
         logits = jnp.broadcast_to(self.logits[...], (len(tokens), DEPTH, toy.VOCAB))
-        return top_log_probs(logits, topk, self.runtime)
+        return Proposal(*top_log_probs(logits, topk, self.runtime))
 
 
 def _swap(weights, kind, **arrays):

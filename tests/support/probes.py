@@ -1,5 +1,7 @@
 """Reads what the models compute, through the same paths as decoding."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,20 +46,26 @@ def target_logits(weights, token_ids):
     return np.asarray(_logits(weights.without_drafter(), np.int32([token_ids])))[0]
 
 
-@jax.jit
-def _proposal(weights, state):
+@partial(jax.jit, static_argnums=2)
+def _proposal(weights, state, topk):
     def run(weights, caches, rows):
         history = rows.page_table, rows.tokens, rows.lengths
-        return caches, weights.drafter.propose(weights.target, caches.drafter, *history, toy.VOCAB)
+        return caches, weights.drafter.propose(weights.target, caches.drafter, *history, topk)
 
     return weights.run_sharded(run, *state)[1]
 
 
+def proposals(weights, prompt_ids, *topks):
+    """The token that prefill chose, and then the drafter's proposal at each of `topks`."""
+    state = prefill(weights, *toy.padded([prompt_ids]), UNSTOPPED, max_model_len=toy.CONTEXT)
+    batches = jax.device_get([_proposal(weights, state, topk) for topk in topks])
+    return int(state.output_ids(1)[0, 0]), *jax.tree.map(lambda array: array[0], batches)
+
+
 def draft_log_probs(weights, prompt_ids):
     """The token that prefill chose, and the drafter's [D, vocabulary] for the ones after it."""
-    state = prefill(weights, *toy.padded([prompt_ids]), UNSTOPPED, max_model_len=toy.CONTEXT)
-    log_probs, ids = (np.asarray(array)[0] for array in _proposal(weights, state))
-    return int(state.output_ids(1)[0, 0]), np.take_along_axis(log_probs, ids.argsort(), -1)
+    anchor, (log_probs, ids, _) = proposals(weights, prompt_ids, toy.VOCAB)
+    return anchor, np.take_along_axis(log_probs, ids.argsort(), -1)
 
 
 def log_softmax(logits):

@@ -61,8 +61,10 @@ def _trees(
 
         return caches, jax.tree.map(lambda array: array[:, 0], jax.lax.map(at, roots))
 
-    _, (log_probs, ids) = weights.run_sharded(propose, state.caches, (state.rows, roots))
-    trees = build_tree(log_probs, ids, tokens[roots], budget=budget, backend="xla")
+    _, (log_probs, ids, links) = weights.run_sharded(propose, state.caches, (state.rows, roots))
+    trees = build_tree(
+        log_probs, ids, tokens[roots], budget=budget, child_rows=links, backend="xla"
+    )
     return trees, probabilities(trees)
 
 

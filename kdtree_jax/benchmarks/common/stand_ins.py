@@ -14,6 +14,9 @@ from jaxtyping import Array, Bool, Float, Float32, Int32, Shaped
 
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.drafters.dflash import DFlash
+from kdtree_jax.drafters.dflash2 import DFlash2
+from kdtree_jax.drafters.dspark import DSpark
+from kdtree_jax.drafters.protocol import Proposal
 from kdtree_jax.layers.embed_head import Head
 from kdtree_jax.layers.moe import MoE, MoEConfig, Router
 from kdtree_jax.layers.runtime import Runtime
@@ -53,13 +56,22 @@ class _UniformRouter(Router):
 
 
 class _SeededDFlash(DFlash):
-    def propose(self, *arguments: Any) -> tuple[Float32[Array, "B D K"], Int32[Array, "B D K"]]:
-        log_probs, token_ids = super().propose(*arguments)
+    def propose(self, *arguments: Any) -> Proposal:
+        log_probs, token_ids, child_rows = super().propose(*arguments)
         rng = np.random.default_rng(0)
         never = jnp.isnan(self.norm.weight[0])
         seeded = -rng.exponential(0.7, log_probs.shape).cumsum(-1).astype(np.float32)
         seeded_ids = rng.permutation(token_ids.size).reshape(token_ids.shape).astype(np.int32)
-        return jnp.where(never, log_probs, seeded), jnp.where(never, token_ids, seeded_ids)
+        log_probs = jnp.where(never, log_probs, seeded)
+        return Proposal(log_probs, jnp.where(never, token_ids, seeded_ids), child_rows)
+
+
+class _SeededDSpark(_SeededDFlash, DSpark):
+    pass
+
+
+class _SeededDFlash2(_SeededDFlash, DFlash2):
+    pass
 
 
 class _FiniteHead(Head):
@@ -76,7 +88,8 @@ class _RankZero(Runtime):
 
 
 def with_seeded_choices(weights: Weights) -> Weights:
-    stand_ins = {Router: _UniformRouter, DFlash: _SeededDFlash, Head: _FiniteHead}
+    drafters = {DFlash: _SeededDFlash, DSpark: _SeededDSpark, DFlash2: _SeededDFlash2}
+    stand_ins = {Router: _UniformRouter, Head: _FiniteHead, **drafters}
     seeded: Any = with_stand_ins(weights, stand_ins)
     seeded.target.runtime = _RankZero(**asdict(seeded.target.runtime))
     return seeded
