@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from kdtree_jax.benchmarks import (
+    acceptance,
     auto,
     decode,
     grammar,
@@ -34,6 +35,7 @@ _ON_A_MODEL = {
     "images": images,
     "auto": auto,
     "decode": decode,
+    "acceptance": acceptance,
     "pretrained": pretrained,
     "requests": requests,
     "memory": memory,

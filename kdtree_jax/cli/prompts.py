@@ -28,12 +28,14 @@ def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
     add("--prompts-file", type=Path, metavar="FILE", help="JSON Lines, CSV, or one prompt a line")
     add("--chat", action="store_true", help="talk to a chat model; Ctrl-D ends")
     add_template_flags(group)
+    add = group.add_argument
+    add("--image", action="append", default=[], metavar="FILE", help="show it; may be repeated")
 
 
 def add_template_flags(group: Any) -> None:
     """Those that `make_request` reads. `group` is a parser, or one of its groups."""
+    group.set_defaults(image=[])  # a batch file's entries bring their own
     add = group.add_argument
-    add("--image", action="append", default=[], metavar="FILE", help="show it; may be repeated")
     add("--system-prompt", help="needs a chat template")
     add("--ignore-chat-template", action="store_true", help="continue the text as it stands")
     add("--allow-special", action="store_true", help="the text is already templated")

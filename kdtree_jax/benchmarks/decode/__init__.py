@@ -17,7 +17,7 @@ _CONTEXT_CHARACTERS = 600
 _SIGNATURE = re.compile(r"^ *def \w+\(.*\).*:\n", re.MULTILINE)
 TREE_BUDGET = 15  # unless --tree-budget names one; `throughput` measures auto
 _NGRAM = 8
-_LOOPING = 0.1  # an output with more repeated 8-grams than this share
+LOOPING = 0.1  # an output with more repeated 8-grams than this share
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
         outputs = [completion.token_ids for completion in completions]
         plain = plain or outputs
         seconds = sum((len(c.token_ids) - 1) / (c.stats.generation_tps or 1) for c in completions)
-        calm = [c for c in completions if repeated_share([c.token_ids]) <= _LOOPING]
+        calm = [c for c in completions if repeated_share([c.token_ids]) <= LOOPING]
         table.append(
             {
                 "mode": mode,
