@@ -1,1 +1,1 @@
-"""Trains small targets and DFlash drafters, such as the demo."""
+"""Trains drafters, and small targets such as the demo."""

@@ -1,13 +1,11 @@
 """Distils a DFlash drafter from any loaded target's own greedy continuations."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray
 from tqdm import trange
@@ -23,7 +21,9 @@ from kdtree_jax.layers.cache import AttentionMetadata
 from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.loading.stored import NamedArrays
 from kdtree_jax.targets.protocol import Target
+from kdtree_jax.training.blocks import block_states, tables_of
 from kdtree_jax.training.optimize import (
+    SLOT_DECAY,
     Parameters,
     Schedule,
     as_model,
@@ -32,8 +32,6 @@ from kdtree_jax.training.optimize import (
 )
 
 _ANCHORS = 48  # blocks trained in each sequence at once
-# A slot counts only if all before it were right, so the loss weights fall off along the block.
-_SLOT_DECAY = 4.0
 
 
 class Rollouts(NamedTuple):
@@ -90,13 +88,13 @@ def train_drafter(
         )
         taps = lax.stop_gradient(_taps(weights, tokens, config.tap_ids))
         logits = block_logits(
-            as_model(empty, parameters), _whole(weights.target), tokens, taps, anchors
+            as_model(empty, parameters), tables_of(weights.target), tokens, taps, anchors
         )
 
         slots = jnp.arange(1, config.block_size)
         labels = jax.vmap(jnp.take)(tokens, anchors[..., None] + slots)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean((0, 1))
-        return jnp.average(losses, weights=jnp.exp(-slots / _SLOT_DECAY)), {}
+        return jnp.average(losses, weights=jnp.exp(-slots / SLOT_DECAY)), {}
 
     parameters = initial_parameters(DFlash(config, Runtime("float32")), schedule.seed)
     parameters = optimize(objective, parameters, (weights, rollouts), schedule, weights.mesh)
@@ -111,30 +109,10 @@ def block_logits(
     anchors: Int32[Array, "B A"],
 ) -> Float32[Array, "B A D V"]:
     """What `propose` would score with each anchor as the newest token, all in one pass."""
-    batch, length = tokens.shape
-    block = drafter.config.block_size
-    context_positions = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), tokens.shape)
-    context = drafter.context_kv(taps, context_positions)
-    positions = (anchors[..., None] + jnp.arange(block, dtype=jnp.int32)).reshape(batch, -1)
-    before_anchor = context_positions[:, None] < jnp.repeat(anchors, block, 1)[..., None]
-    owner = jnp.arange(positions.shape[1]) // block
-    same_block = jnp.broadcast_to(owner[:, None] == owner, (batch, len(owner), len(owner)))
-    distance = positions[..., None] - jnp.concatenate([context_positions, positions], 1)[:, None]
-
-    def attend(index: int, q: Array, rows: Array) -> Array:
-        window, causal = drafter.config.layers[index]
-        mask = jnp.concatenate([before_anchor, same_block], -1)
-        if causal:
-            mask &= distance >= 0
-        if window is not None:
-            mask &= jnp.abs(distance) < window
-        rows = jnp.concatenate([context[index], rows], 1)
-        keys, values = jnp.split(rows.reshape(*rows.shape[:2], -1, 2 * q.shape[-1]), 2, -1)
-        return jax.nn.dot_product_attention(q, keys, values, mask=mask[:, None])
-
-    ids = drafter.block_ids(jnp.take_along_axis(tokens, anchors, 1)).reshape(batch, -1)
-    hidden = drafter.denoise(target.embed(ids), positions, attend)
-    return drafter.draft_logits(target, hidden.reshape(*anchors.shape, block, -1))
+    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1], dtype=jnp.int32), tokens.shape)
+    context = drafter.context_kv(taps, positions)
+    states = block_states(drafter, target, tokens, positions, context, anchors)
+    return drafter.draft_logits(target, states)
 
 
 def _taps(
@@ -146,12 +124,3 @@ def _taps(
         return caches, weights.target(tokens, caches.target, metadata, tap_ids).taps
 
     return weights.run_sharded(run, weights.allocate_caches(pages=1), tokens)[1]
-
-
-def _whole(target: Target) -> Target:
-    """The same arrays as an unsharded model, whose embedding and head XLA partitions by itself."""
-    whole: Any = nnx.clone(target)
-    for _, module in nnx.iter_modules(whole):
-        if hasattr(module, "runtime"):
-            module.runtime = replace(target.runtime, shards=1)
-    return whole

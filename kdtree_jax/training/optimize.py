@@ -9,19 +9,23 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float32, PRNGKeyArray
 
 from kdtree_jax.errors import UserError
 from kdtree_jax.layers.parameter import named_parameters, with_values
-from kdtree_jax.loading.dummy import with_random_weights
+from kdtree_jax.loading.dummy import random_arrays
+from kdtree_jax.loading.stored import NamedArrays
 from kdtree_jax.sharding import make_mesh
 
 Parameters = dict[str, Array]
 # (parameters, data, key) -> the loss, and steps to add to parameters that have no gradient
 Objective = Callable[[Parameters, Any, PRNGKeyArray], tuple[Float32[Array, ""], Parameters]]
 _REPORTS = 20
+# A slot counts only if all before it were right, so the loss weights fall off along the block.
+SLOT_DECAY = 4.0
 
 
 @dataclass(frozen=True)
@@ -33,13 +37,15 @@ class Schedule:
 
 
 def initial_parameters(model: Any, seed: int) -> Parameters:
+    parameters: Any = dict(initial_arrays(model, seed))
+    return parameters
+
+
+def initial_arrays(model: Any, seed: int) -> NamedArrays:
     """Random values for a float32 model. Each block starts by adding little to the stream."""
-    weights = named_parameters(with_random_weights(model, make_mesh(1), seed))
     outputs = ("o_proj.weight", "down_proj.weight")
-    return {
-        name: jax.device_get(weight[...]) * (0.2 if name.endswith(outputs) else 1)
-        for name, weight in weights.items()
-    }
+    for name, array in random_arrays(model, make_mesh(1), seed):
+        yield name, np.asarray(array) * (0.2 if name.endswith(outputs) else 1)
 
 
 def as_model[M](model: M, parameters: Parameters) -> M:
@@ -47,16 +53,20 @@ def as_model[M](model: M, parameters: Parameters) -> M:
     return with_values(model, {name: parameters[name].astype(w.dtype) for name, w in weights})
 
 
-def optimize(
-    objective: Objective, parameters: Parameters, data: Any, schedule: Schedule, mesh: Mesh
-) -> Parameters:
+def make_optimizer(parameters: Parameters, schedule: Schedule) -> Any:
     """AdamW, with a short warm-up and a cosine decay."""
     warmup = schedule.steps // 40
     rate = optax.warmup_cosine_decay_schedule(0, schedule.learning_rate, warmup, schedule.steps)
     decays = {name: value.ndim > 1 and "embed" not in name for name, value in parameters.items()}
-    optimizer = optax.chain(
+    return optax.chain(
         optax.clip_by_global_norm(1.0), optax.adamw(rate, b2=0.95, weight_decay=0.1, mask=decays)
     )
+
+
+def optimize(
+    objective: Objective, parameters: Parameters, data: Any, schedule: Schedule, mesh: Mesh
+) -> Parameters:
+    optimizer = make_optimizer(parameters, schedule)
     # Flattening NNX modules on every step would take longer than the step.
     arrays, structure = jax.tree.flatten(data)
 
