@@ -39,11 +39,12 @@ class Metrics:
 
     def __init__(self, client: EngineClient, model_name: str) -> None:
         self.registry = CollectorRegistry()
-        self.deltas = 0
-        self.totals = dict.fromkeys(_COUNTERS, 0)
+        self._totals = dict.fromkeys(_COUNTERS, 0)  # but for what follows from the next
+        # How many deltas had each count of kept tokens, of all tokens, and of drafts (None without
+        # a tree). A fast model sends tens of thousands a second, so each costs only one addition.
+        self._deltas = collections.defaultdict[tuple[int, int, int | None], int](int)
         self._client = client
         self._model_name = model_name
-        self._rounds_by_length = collections.Counter[int]()  # the tokens that a tree emitted
         self._finishes = dict.fromkeys(["stop", "length", "abort"], 0)
         self._deepest = client.config.buckets.shapes[-1].longest_path - 1
 
@@ -63,28 +64,45 @@ class Metrics:
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
+    @property
+    def deltas(self) -> int:
+        return sum(self._deltas.values())
+
+    @property
+    def totals(self) -> dict[str, int]:
+        totals = dict(self._totals)
+        for (kept, tokens, drafts), count in list(self._deltas.items()):
+            totals["generation_tokens"] += kept * count
+            if drafts is not None:
+                totals["spec_decode_num_drafts"] += count
+                totals["spec_decode_num_draft_tokens"] += drafts * count
+                totals["spec_decode_num_accepted_tokens"] += (tokens - 1) * count
+        return totals
+
     def observer(self, record: Record) -> Observer:
         """Counts the outputs of a request that is about to be submitted, and notes its times."""
         submitted = time.monotonic()
         clock = asyncio.get_running_loop().time  # it stands still while a chunk's deltas are read
-        last_chunk: dict[int, float] = {}  # by the id of each output that has started
-        first_token: dict[int, float] = {}
+        last_chunk: dict[OutputProcessor, float] = {}  # of those that have started
+        first_token: dict[OutputProcessor, float] = {}
+        deltas = self._deltas
 
         def observe(output: OutputProcessor, delta: Delta, kept_tokens: int) -> None:
-            self._count_delta(delta, kept_tokens)
-            if not output.started:
+            drafts = delta.drafts if delta.from_round and delta.budget else None
+            deltas[kept_tokens, len(delta.token_ids), drafts] += 1
+            now = clock()
+            if (now == last_chunk.get(output) and not output.finish_reason) or not output.started:
                 return
             if output.finish_reason == "abort":  # it may have no token, and its times say nothing
                 return
-            now = clock()
-            if id(output) not in last_chunk:
-                first_token[id(output)] = time.monotonic()
-                self._count_start(output, record, submitted, first_token[id(output)])
-            elif (pause := now - last_chunk[id(output)]) > 0:
+            if output not in last_chunk:
+                first_token[output] = time.monotonic()
+                self._count_start(output, record, submitted, first_token[output])
+            elif (pause := now - last_chunk[output]) > 0:
                 self._pause.observe(pause)
-            last_chunk[id(output)] = now
+            last_chunk[output] = now
             if output.finish_reason is not None:
-                self._count_finish(output, record, first_token[id(output)])
+                self._count_finish(output, record, first_token[output])
 
         return observe
 
@@ -103,15 +121,18 @@ class Metrics:
         yield self._gauge("num_requests_waiting", "That wait for one.", status.waiting)
         yield self._gauge("kv_cache_usage_perc", "The share of pages in use, up to 1.", in_use)
         yield self._gauge("gpu_cache_usage_perc", "An older name of kv_cache_usage_perc.", in_use)
-        hit_rate = self.totals["prefix_cache_hits"] / (self.totals["prefix_cache_queries"] or 1)
+        totals = self.totals
+        hit_rate = totals["prefix_cache_hits"] / (totals["prefix_cache_queries"] or 1)
         yield self._gauge("gpu_prefix_cache_hit_rate", "Since the start.", hit_rate)
         yield self._cache_config()
         for name, meaning in _COUNTERS.items():
-            yield self._counter(name, meaning, self.totals[name])
+            yield self._counter(name, meaning, totals[name])
         for older, name in _OLDER_NAMES.items():
-            yield self._counter(older, f"An older name of {name}.", self.totals[name])
+            yield self._counter(older, f"An older name of {name}.", totals[name])
         yield self._by("finished_reason", "request_success", "Ended requests.", self._finishes)
-        rounds = self._rounds_by_length
+        rounds = collections.Counter[int]()  # by the tokens that the tree emitted
+        for (_, tokens, drafts), count in self._deltas.items():
+            rounds[tokens] += 0 if drafts is None else count
         by_depth = {
             str(position): sum(count for length, count in rounds.items() if length > position + 1)
             for position in range(self._deepest)
@@ -135,9 +156,9 @@ class Metrics:
         self, output: OutputProcessor, record: Record, submitted: float, now: float
     ) -> None:
         prompt_tokens = len(output.request.prompt_ids)
-        self.totals["prompt_tokens"] += prompt_tokens
-        self.totals["prefix_cache_queries"] += prompt_tokens
-        self.totals["prefix_cache_hits"] += output.latest.cached_tokens
+        self._totals["prompt_tokens"] += prompt_tokens
+        self._totals["prefix_cache_queries"] += prompt_tokens
+        self._totals["prefix_cache_hits"] += output.latest.cached_tokens
         self._prompts.observe(prompt_tokens)
         scheduled = output.latest.scheduled_at or now
         self._first_token.observe(now - record.arrival)
@@ -146,19 +167,10 @@ class Metrics:
         record.facts.setdefault("queue", scheduled - submitted)
         record.facts.setdefault("first_token", now - record.arrival)
 
-    def _count_delta(self, delta: Delta, kept_tokens: int) -> None:
-        self.deltas += 1
-        self.totals["generation_tokens"] += kept_tokens
-        if delta.from_round and delta.budget:
-            self.totals["spec_decode_num_drafts"] += 1
-            self.totals["spec_decode_num_draft_tokens"] += delta.drafts
-            self.totals["spec_decode_num_accepted_tokens"] += len(delta.token_ids) - 1
-            self._rounds_by_length[len(delta.token_ids)] += 1
-
     def _count_finish(self, output: OutputProcessor, record: Record, first_token: float) -> None:
         now = time.monotonic()
         self._finishes[str(output.finish_reason)] += 1
-        self.totals["num_preemptions"] += output.latest.preemptions
+        self._totals["num_preemptions"] += output.latest.preemptions
         self._outputs.observe(len(output.token_ids))
         self._latency.observe(now - record.arrival)
         self._decode.observe(now - first_token)

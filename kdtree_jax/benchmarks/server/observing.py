@@ -37,8 +37,8 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         handler = BackgroundHandler(log.fileno())
 
         def take_turn(observes: bool) -> _Turn:
-            totals = server.service.metrics.totals
-            counted = totals["generation_tokens"]
+            metrics = server.service.metrics
+            counted = metrics.totals["generation_tokens"]
             log.seek(0)
             log.truncate()
             with _observed(server, handler) if observes else _unobserved(server):
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
                 cpu_seconds = _server_cpu_seconds() - start
             log.seek(0)
             lines = log.read().count(b" POST ")
-            return _Turn(rate, cpu_seconds, lines, totals["generation_tokens"] - counted)
+            return _Turn(rate, cpu_seconds, lines, metrics.totals["generation_tokens"] - counted)
 
         take_turn(False)  # fills the prefix cache, and starts the threads
         for repeat in range(repeats):
