@@ -68,6 +68,7 @@ def make_parser() -> argparse.ArgumentParser:
     limits = {
         "max_queued_requests": "that wait for a slot; more get a 503",
         "max_body_bytes": "of a request",
+        "max_image_bytes": "of base64 that a request may have besides, if the model reads images",
         "drain_seconds": "that running requests get after SIGTERM",
         "stall_seconds": "without progress, after which /health fails",
     }
@@ -106,6 +107,7 @@ def main(argv: list[str] | None = None) -> int:
         open_metrics=args.open_metrics,
         max_queued_requests=args.max_queued_requests,
         max_body_bytes=args.max_body_bytes,
+        max_image_bytes=args.max_image_bytes,
         drain_seconds=args.drain_seconds,
         stall_seconds=args.stall_seconds,
     )

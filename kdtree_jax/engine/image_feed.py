@@ -1,6 +1,7 @@
 """Gets images' pixels as prefill reaches them, and has the tower encode them."""
 
 import base64
+import zlib
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
@@ -89,9 +90,10 @@ def _is_awaited(sequence: Sequence, digest: str) -> bool:
 
 
 def _to_json(patches: Patches) -> list[Any]:
-    return [len(patches), base64.b64encode(patches.tobytes()).decode()]
+    """The hosts' store is slow, and a screenshot shrinks many times."""
+    return [len(patches), base64.b64encode(zlib.compress(patches.tobytes(), level=1)).decode()]
 
 
 def _from_json(record: list[Any]) -> Patches:
     tokens, text = record
-    return np.frombuffer(base64.b64decode(text), np.uint8).reshape(tokens, -1)
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8).reshape(tokens, -1)

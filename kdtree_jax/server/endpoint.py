@@ -1,6 +1,7 @@
 """The path of every POST request: admit it, read it, prepare it in a thread, run it and reply."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
@@ -56,14 +57,13 @@ class Endpoint:
         hang_up = asyncio.ensure_future(http.receive())
         hang_up.add_done_callback(lambda _: request.end(client_left()))
         try:
-            reply, end_user, labels = await service.preparers.run(self._prepare, data)
+            prepare = partial(self._prepare, http.scope)
+            reply, tenant, labels = await service.preparers.run(prepare, data)
             del data
             if not isinstance(reply, Reply):
                 return reply
             request.ids += [reply.id, *labels]
             outputs = [choice.output for choice in reply.choices]
-            shares = service.options.share_prefix_cache
-            tenant = None if shares else tenant_of(http.scope, end_user)
             with service.submit(request, outputs, tenant) as submission:
                 try:
                     if not reply.streams:
@@ -75,13 +75,18 @@ class Endpoint:
         finally:
             hang_up.cancel()
 
-    def _prepare(self, data: bytearray) -> tuple[Reply | Response, str, list[str]]:
+    def _prepare(
+        self, scope: Scope, data: bytearray
+    ) -> tuple[Reply | Response, str | None, list[str]]:
+        """Also returns the tenant, within which pages and images are shared, and the body's ids."""
         model = self._service.model
         body = self.body_type.parse(data)
         model.check_name(body.model)
-        answer = body.prepare(model)
+        shares = self._service.options.share_prefix_cache
+        tenant = None if shares else tenant_of(scope, body.end_user)
+        answer = body.prepare(model.for_tenant(tenant))
         reply = answer if isinstance(answer, Reply) else _bulky_response(answer)
-        return reply, body.end_user, body.request_ids
+        return reply, tenant, body.request_ids
 
 
 async def _whole(submission: AsyncSubmission, reply: Reply) -> Response:

@@ -18,6 +18,7 @@ class ServerOptions:
     open_metrics: bool = False  # to callers without a key
     max_queued_requests: int = 1024  # besides those that run. Each sample of each prompt is one
     max_body_bytes: int = 16 * 2**20
+    max_image_bytes: int = 64 * 2**20  # of base64 in a body, besides those
     drain_seconds: int = 25  # Kubernetes and Slurm send SIGKILL 30 seconds after SIGTERM
     stall_seconds: int = 120
 
@@ -35,5 +36,6 @@ class ServerOptions:
             raise UserError("the admin key is an API key too; give it a value of its own")
         require_int("--max-queued-requests", self.max_queued_requests, 0)
         require_int("--max-body-bytes", self.max_body_bytes, 1)
+        require_int("--max-image-bytes", self.max_image_bytes, 0)
         require_int("--drain-seconds", self.drain_seconds, 0)
         require_int("--stall-seconds", self.stall_seconds, 1)

@@ -23,7 +23,8 @@ class Service:
         self.options = options
         self.metrics = Metrics(client, model.name)
         self.health = Health(client, self.metrics, options.stall_seconds)
-        self.uploads = Uploads(options.max_body_bytes)
+        image_bytes = options.max_image_bytes if model.inputs.blueprint.images else 0
+        self.uploads = Uploads(options.max_body_bytes, image_bytes)
         self.preparers = Preparers()
         self.open: set[OpenRequest] = set()
         self.draining = False

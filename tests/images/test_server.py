@@ -2,12 +2,15 @@
 
 import base64
 import json
+import threading
 
 import anthropic
 import openai
 import pytest
 
 from kdtree_jax import bench
+from kdtree_jax.images import decoding
+from kdtree_jax.server import preparers
 from tests.support import oracles
 from tests.support.seeing import PAD, data_url, part, picture, saved
 from tests.support.servers import MODEL, serving
@@ -115,6 +118,37 @@ def test_the_server_fetches_no_url_and_opens_no_path(remote, tmp_path, decodes):
     assert decodes == []
     with pytest.raises(anthropic.BadRequestError, match=r"messages\[1\].content\[0\].* is damaged"):
         remote.anthropic().messages.count_tokens(model=MODEL, messages=damaged)
+
+
+def test_an_image_is_decoded_in_a_worker_and_once_for_each_key(remote, monkeypatch):
+    threads, decode = [], decoding.as_on_screen
+
+    def watched(image):
+        threads.append(threading.current_thread().name)
+        return decode(image)
+
+    monkeypatch.setattr(decoding, "as_on_screen", watched)
+    messages = [{"role": "user", "content": [part(picture(300, 190, 7))]}]
+    body = {"messages": messages, "max_tokens": 1, "temperature": 0}
+    for remote.key, decoded, cached in ("secret", 1, 0), ("secret", 1, 64), ("another", 2, 0):
+        usage = remote.ok("/v1/chat/completions", body)["usage"]
+        assert (len(threads), usage["prompt_tokens_details"]["cached_tokens"]) == (decoded, cached)
+    assert all(name.startswith("kdtree-prepare") for name in threads)
+
+
+def test_images_have_their_own_room_in_a_body_and_their_own_threads(llm):
+    def body(content):
+        return {"messages": [{"role": "user", "content": content}]}
+
+    with serving(llm._client, max_body_bytes=20_000, max_image_bytes=300_000) as remote:
+        assert remote.ask("/tokenize", body([part(SCREEN)]))[0] == 200
+        assert remote.ask("/tokenize", body([part(SCREEN)] * 2))[0] == 413
+        assert remote.ask("/tokenize", body("some words " * 2000))[0] == 413
+    screenshots, words = (
+        json.dumps(body(c)).encode() for c in ([part(SCREEN)] * 20, "a b " * 10**6)
+    )
+    assert preparers._lane_of(screenshots) is preparers._WITH_IMAGES
+    assert preparers._lane_of(words) is preparers._HEAVY
 
 
 def test_the_benchmark_runs_every_case(folder, capsys):

@@ -58,6 +58,7 @@ def next_turn(rig: Rig) -> Results:
                     yield f"ms for {what}, {name} images", statistics.median(times[name])
     with_images, without = map(statistics.median, times.values())
     size = len(json.dumps(chats["with"])) / 1e6
+    yield "ms longer with images, whatever the number of layers", with_images - without
     yield f"% longer with images, whose body has {size:.1f} MB", 100 * (with_images / without - 1)
 
 

@@ -22,7 +22,9 @@ def count_values(data: bytes | bytearray) -> tuple[int, int]:
 
 
 def require_few_values(data: bytes | bytearray) -> None:
-    if sum(map(data.count, b"[{,")) <= MAX_CONTAINERS:  # even with those inside strings
+    codes = np.frombuffer(data, np.uint8)  # on megabytes of images, `data.count` is slower
+    marks = sum(np.count_nonzero(codes == mark) for mark in b"[{,")
+    if marks <= MAX_CONTAINERS:  # even with those inside strings
         return
     values, containers = count_values(data)
     if containers > MAX_CONTAINERS:
