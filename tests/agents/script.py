@@ -28,7 +28,10 @@ def _tools(agent, project):
         "claude": (
             lambda line: ("Bash", {"command": line}),
             ("Read", {"file_path": image}),
-            [("Agent", task | {"subagent_type": "general-purpose"})],
+            [
+                ("ToolSearch", {"query": "select:NotebookEdit", "max_results": 1}),
+                ("Agent", task | {"subagent_type": "general-purpose"}),
+            ],
         ),
         "codex": (
             lambda line: ("exec_command", {"cmd": line}),

@@ -64,6 +64,7 @@ def test_vllms_flags_are_read_as_ours(theirs, ours):
         ("--compilation_config.pass_config.fuse_allreduce_rms true", "has no counterpart"),
         ("--kt-cpuinfer 96", "--kt-cpuinfer is not a flag here, and has no counterpart"),
         ("--max-num-seq 2", "did you mean --max-num-seqs"),
+        ("--kv-cache-dtype fp8", "can only be auto"),
         ("--block-size 16", "can only be 64"),
         ("-dp 2", "behind a router"),
         ("--max-num-batched-tokens 512", "no counterpart below 2048"),
