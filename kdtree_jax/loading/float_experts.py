@@ -40,8 +40,15 @@ def quantize(matrix: Float[Array, "rows columns"]) -> Packed:
     Within one program, XLA would skip such a rounding, and would multiply by the inverse of a
     divisor that repeats. So each division gets two whole arrays from the program before it.
     """
-    scales, repeated = _scales(*_largest_and_divisor(matrix))
-    return Packed(_pack(matrix / repeated), scales)
+    scales, repeated = _scales(_divide(*_largest_and_divisor(matrix)))
+    return Packed(_pack(_divide(matrix, repeated)), scales)
+
+
+def _divide(dividend: Float[Array, "*shape"], divisor: Float[Array, "*shape"]) -> Array:
+    """A GPU's float32 division can be one bit off, and its float64 division cannot."""
+    with jax.enable_x64(True):
+        quotient = dividend.astype(jnp.float64) / divisor.astype(jnp.float64)
+        return quotient.astype(dividend.dtype)
 
 
 @jax.jit
@@ -51,7 +58,6 @@ def _largest_and_divisor(matrix: Float[Array, "rows columns"]) -> tuple[PerGroup
 
 
 @jax.jit
-def _scales(largest: PerGroup, divisor: PerGroup) -> tuple[PerGroup, Float[Array, "rows columns"]]:
-    scales = largest / divisor
+def _scales(scales: PerGroup) -> tuple[PerGroup, Float[Array, "rows columns"]]:
     scales = jnp.where(scales == 0, jnp.finfo(scales.dtype).eps, scales)
     return scales, jnp.repeat(scales, GROUP, 1)
