@@ -86,6 +86,7 @@ def test_a_plain_round_that_is_padded_past_its_batch_gives_the_same_tokens(toy_t
 def test_prompts_share_the_smallest_pass_that_holds_them(toy_target, outputs, monkeypatch):
     monkeypatch.setattr(buckets, "CPU_PREFILL_SIZES", (128, 320))
     llm = LLM(toy_target, **PLAIN)
+    llm.generate([[1], [2]], TWENTY)  # on a GPU, compiling also runs each pass
     with engines.recorded_steps(llm) as steps:
         completions = llm.generate(PROMPTS[2:4], TWENTY) + llm.generate(PROMPTS[:2], TWENTY)
     assert [step.tiles for step in steps if isinstance(step, PrefillStep)] == [5, 5, 2]

@@ -47,8 +47,9 @@ def test_a_conversion_keeps_the_tower_and_its_preprocessing(folder, tmp_path):
     assert not any(name.startswith(VISION_PREFIXES) for name in text_only)
 
 
-def test_a_checkpoint_without_the_tower_is_a_text_model(folder, tmp_path):
+def test_a_checkpoint_without_the_tower_is_a_text_model(folder, tmp_path, monkeypatch):
     """An earlier release's conversion, a fine-tune of the text model, and transformers' layout."""
+    monkeypatch.setattr("kdtree_jax.loading.transfer.is_gpu", lambda _: False)  # stored layout
     expected = arrays(folder, language_model_only=True)
     orbax.save(tmp_path / "converted", folder, iter(expected.items()))
     seeing.write(tmp_path / "text", tower={})

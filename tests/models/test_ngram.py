@@ -91,7 +91,7 @@ def test_it_has_no_control_flow_and_its_cost_ignores_max_model_len():
         return _propose.lower(NgramConfig(), np.zeros((1, max_model_len), np.int32), np.int32([0]))
 
     short, long = lowered(2**14), lowered(2**20)
-    assert short.cost_analysis()["flops"] == long.cost_analysis()["flops"]
+    assert short.compile().cost_analysis()["flops"] == long.compile().cost_analysis()["flops"]
     assert not any(f"stablehlo.{op}" in long.as_text() for op in ("while", "case", "if"))
 
 
