@@ -17,6 +17,9 @@ from kdtree_jax.scheduler.plan import Tile
 from kdtree_jax.scheduler.sequence import Sequence
 
 _THREADS = 8
+# A pass takes no page with a new image once it has this many. Even the smallest image costs a run
+# of the tower, so a pass of hundreds would pause every stream for seconds.
+_IMAGES_A_PASS = 16
 _BRIEF_WAIT_SECONDS = 0.002  # long enough for pixels that are already decoded
 _IDLE_WAIT_SECONDS = 0.05
 
@@ -33,15 +36,23 @@ class ImageFeed:
         self._threads = ThreadPoolExecutor(_THREADS, "kdtree-image")
         self._loads: dict[tuple[Sequence, str], Future[Patches]] = {}  # by the image's digest
         self._failures: dict[Sequence, Exception] = {}
+        self._planned: set[tuple[Sequence, str]] = set()  # for the tower, in this step
 
     def is_ready(self, tile: Tile) -> bool:
         """Whether the page can be computed now. If not, what it lacks is on its way."""
         if not tile.sequence.images or not (missing := self._runner.image_rows.missing(tile)):
             return True
+        keys = {(tile.sequence, image.digest) for image in missing}
+        if keys <= self._planned:
+            return True
+        if len(self._planned) >= _IMAGES_A_PASS:
+            return False
         is_loaded, problem = self._decide(partial(self._load, tile.sequence, missing))
         if problem is not None:
             self._failures[tile.sequence] = RuntimeError(f"an image of the prompt {problem}")
-        return is_loaded and problem is None
+        elif is_loaded:
+            self._planned |= keys
+        return keys <= self._planned
 
     def encode(self, tiles: list[Tile]) -> Int32[np.ndarray, "tiles 64"] | None:
         """Sends the tower's steps for a pass. Returns each token's row, or None without images."""
@@ -57,6 +68,7 @@ class ImageFeed:
 
     def end_step(self, *, idle: bool) -> dict[Sequence, Exception]:
         """Drops the pixels that no prompt waits for. Returns the sequences that must fail."""
+        self._planned.clear()
         for key in [key for key in self._loads if not _is_awaited(*key)]:
             self._loads.pop(key).cancel()
         if idle and (running := [load for load in self._loads.values() if not load.done()]):

@@ -126,6 +126,7 @@ class EngineLoop:
             for sequence in queue:
                 self.scheduler.add(sequence)
         self._pipeline = Pipeline(self._clock)
+        self.image_feed.end_step(idle=False)
         self.runner.reset()
 
     def _new_scheduler(self) -> Scheduler:

@@ -14,6 +14,7 @@ from kdtree_jax import SamplingParams
 from kdtree_jax.client.completion import Completion
 from kdtree_jax.images import decoding
 from kdtree_jax.runner.image_steps import EncodeStep
+from kdtree_jax.runner.prompt_steps import PrefillStep
 from kdtree_jax.scheduler.scheduler import Scheduler
 from ref.vision import patches_of
 from tests.support import commands, oracles, seeing, toy
@@ -115,6 +116,14 @@ def test_a_preempted_request_encodes_its_image_again_and_keeps_its_tokens(llm, m
     assert completions[1].stats.preemptions and encodes(steps) == 3
     for given, completion in zip(prompts, completions, strict=True):
         assert_right(given, completion)
+
+
+def test_a_pass_stops_taking_pages_once_it_has_many_images(llm):
+    given = prompt(*(piece for seed in range(30) for piece in (2, picture(9, 9, seed))))
+    with recorded_steps(llm) as steps:
+        assert_right(given, *llm.generate(given, GREEDY))
+    kinds = [type(step) for step in steps if isinstance(step, EncodeStep | PrefillStep)]
+    assert kinds == [*[EncodeStep] * 21, PrefillStep, *[EncodeStep] * 9, PrefillStep]
 
 
 def test_a_prompt_may_be_truncated_inside_an_image(llm):
