@@ -8,12 +8,11 @@ import jax
 import numpy as np
 import pytest
 
-from kdtree_jax import LLM, SamplingParams, bench, load, train
+from kdtree_jax import LLM, SamplingParams, bench, train
 from kdtree_jax.cli.chats import read_questions, with_answer
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.drafters import read_drafter_config
 from kdtree_jax.fields import Fields
-from kdtree_jax.layers.parameter import named_parameters
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.loading.device_memory import DeviceMemory
 from kdtree_jax.options import Options
@@ -75,11 +74,6 @@ def flags(folder, output):
     )
 
 
-def saved(folder, output):
-    drafter = load(folder / "target", output, tensor_parallel_size=1, dtype="float32").drafter
-    return {name: np.asarray(weight[...]) for name, weight in named_parameters(drafter).items()}
-
-
 def acceptances(out):
     return [float(each) for each in re.findall(r"gives (\S+) tokens a round", out)]
 
@@ -95,7 +89,7 @@ def test_training_learns_resumes_after_a_kill_and_gives_a_drafter_that_loads(fol
         commands.start("-c", KILLED, *flags(folder, output), devices=jax.device_count())
     )
     assert killed.returncode == -signal.SIGKILL, killed.stderr
-    halfway = saved(folder, output)
+    halfway = conditioned.stored_arrays(output)
     for changes, message in (
         ((), "holds an unfinished training; pass --resume"),
         (("--resume", "--seed", 1), "differs in --seed: it had 0, and this has 1"),
@@ -104,7 +98,7 @@ def test_training_learns_resumes_after_a_kill_and_gives_a_drafter_that_loads(fol
         assert status == 2 and message in err
     status, out, err = run(*flags(folder, output), "--resume", main=train.main)
     assert status == 0 and out.startswith("step 20:") and "Answering" not in err
-    whole, resumed = saved(folder, tmp_path / "whole"), saved(folder, output)
+    whole, resumed = map(conditioned.stored_arrays, (tmp_path / "whole", output))
     np.testing.assert_equal(resumed, whole)
     assert not any(np.array_equal(halfway[name], whole[name]) for name in whole)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["resumed", "whole"]

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from kdtree_jax import SamplingParams, convert, load
+from kdtree_jax import SamplingParams, convert
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.round import draft_tree
@@ -19,7 +19,6 @@ from kdtree_jax.decode.weights import Weights
 from kdtree_jax.drafters.dflash import DFlash
 from kdtree_jax.drafters.dspark import DSpark
 from kdtree_jax.errors import UserError
-from kdtree_jax.layers.parameter import named_parameters
 from kdtree_jax.layers.prepare import prepare_weights
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.loading.huggingface import expected_tensors
@@ -97,15 +96,15 @@ def test_each_format_has_its_own_rule_for_the_first_slot(config, kind, predicts_
 
 
 @pytest.mark.parametrize("kind", ["dspark", "dflash2"])
-def test_a_converted_drafter_has_the_same_weights(kind, toy_target, tmp_path):
+def test_a_converted_drafter_has_the_same_weights(kind, tmp_path):
     source = conditioned.write(kind, tmp_path / "source")
     convert.main(["--hf-path", str(source), "--output", str(tmp_path / "converted")])
     tensors = getattr(conditioned, f"{kind}_tensors")()
-    drafter = load(toy_target, tmp_path / "converted", tensor_parallel_size=1).drafter
-    for name, weight in named_parameters(drafter).items():
-        np.testing.assert_array_equal(np.float32(weight[...]), np.float32(tensors[name]), name)
+    for name, array in conditioned.stored_arrays(tmp_path / "converted").items():
+        np.testing.assert_array_equal(array, tensors[name], name, strict=True)
 
 
+@pytest.mark.filterwarnings("ignore:the acceptance length is stuck")
 @pytest.mark.parametrize("kind", ["dspark", "dflash2"])
 def test_the_engine_gives_plain_tokens_and_a_hit_drafts_as_a_cold_run(kind, toy_target, tmp_path):
     folder = conditioned.write(kind, tmp_path)
@@ -121,6 +120,23 @@ def test_the_engine_gives_plain_tokens_and_a_hit_drafts_as_a_cold_run(kind, toy_
         toy.assert_greedy(prompt, completion.token_ids)
         return completion, jax.tree.map(lambda *each: np.stack(each), *trees)
 
+    def update(weights):
+        client.weight_updates.apply(client.weight_updates.open(None, weights, None)).result()
+
+    # Weights that are damaged cost only speed, and that gets a warning.
+    tensors = getattr(conditioned, f"{kind}_tensors")()
+    [table] = (name for name in tensors if "_w1" in name or "predecessor" in name)
+    update({table: np.full_like(tensors[table], np.nan)})
+    with pytest.warns(UserWarning, match="stuck at 1.0"):
+        run(toy.prompt(20), 18)
+    tensors[table][::2] = np.nan
+    if kind == "dspark":
+        tensors["d2t"][::3] += toy.VOCAB
+    update(tensors)
+    _, damaged = run(toy.prompt(20), 18)
+    assert damaged.actual.min() == 1 and damaged.node_token_ids.max() < toy.VOCAB
+
+    update(folder)
     prompt = toy.prompt(100, seed=5)
     prompt += run(prompt, 40)[0].token_ids
     warm, warm_trees = run(prompt, 10)
@@ -130,20 +146,6 @@ def test_the_engine_gives_plain_tokens_and_a_hit_drafts_as_a_cold_run(kind, toy_
     assert warm.stats.rounds == cold.stats.rounds and (cold_trees.actual == 8).all()
     np.testing.assert_array_equal(warm_trees.node_token_ids, cold_trees.node_token_ids)
     np.testing.assert_allclose(warm_trees.logw, cold_trees.logw, atol=1e-4, rtol=0)
-
-    # Weights that are damaged cost only speed.
-    tensors = getattr(conditioned, f"{kind}_tensors")()
-    table = {
-        "dspark": "markov_head.markov_w1.weight",
-        "dflash2": "candidate_selector.predecessor_codebook",
-    }[kind]
-    tensors[table][::2] = np.nan
-    if kind == "dspark":
-        tensors["d2t"][::3] += toy.VOCAB
-    updates = client.weight_updates
-    updates.apply(updates.open(None, tensors, None)).result()
-    _, damaged = run(prompt, 10)
-    assert damaged.actual.min() == 1 and damaged.node_token_ids.max() < toy.VOCAB
     client.close()
 
 

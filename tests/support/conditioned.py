@@ -2,6 +2,10 @@
 
 import numpy as np
 
+from kdtree_jax.drafters import build_trained_drafter, read_drafter_config
+from kdtree_jax.layers.runtime import Runtime
+from kdtree_jax.loading.locate import locate
+from kdtree_jax.loading.transfer import open_checkpoint
 from tests.support import toy
 
 DRAFT_VOCAB, RANK, CANDIDATES = 100, 24, 8  # eight devices do not divide that vocabulary
@@ -65,3 +69,10 @@ def write(kind, folder):
         kind
     ]
     return toy.write_checkpoint(folder, config, tensors())
+
+
+def stored_arrays(folder):
+    """A drafter's weights as loading reads them, before a GPU would rearrange some."""
+    source = locate(folder)
+    drafter = build_trained_drafter(read_drafter_config(source.config()), Runtime())
+    return dict(open_checkpoint(source, drafter).arrays())

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         raise UserError("this benchmark tries several budgets; give them as --budgets")
     config = make_config(args)
     configs = {each: _config_for(each, args, config) for each in args.budgets}
-    requests = _requests(args, config)
+    requests = _requests(args, min(configs.values(), key=lambda each: each.plan.max_model_len))
     weights = config.blueprint.load()
     for name, config in configs.items():
         client = EngineClient(config, weights=weights.without_drafter() if name == 0 else weights)
