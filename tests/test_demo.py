@@ -32,6 +32,19 @@ def test_repeats_are_counted_within_an_output():
     assert repeated_share([[1, 2] * 8 + [1]]) == 8 / 10
 
 
+def test_tipping_one_router_explains_a_token_that_two_gpu_ranks_chose(load_on):
+    """Without this, only a GPU would notice if tipping stopped working."""
+    ids = [
+        40, 48, 44, 552, 115, 550, 265, 1388, 285, 259, 513, 282, 269, 495, 1244, 70, 73, 88, 69,
+        83, 274, 409, 115, 1006, 550, 265, 1388, 448, 269, 600, 78, 65, 66, 1657, 95, 85, 1354, 82,
+        1444, 73, 1159, 274, 753, 276, 258, 340, 525, 1829, 1586, 115, 658, 326, 427, 101, 1311,
+        637, 99, 1798, 483, 1163, 258, 402, 1054, 101, 1311, 289,
+    ]  # fmt: skip
+    exact = load_on(1, "demo")
+    assert ties.shortfalls(exact, ids)[-1] > ties.BF16_MARGIN
+    assert ties.shortfalls(exact, ids, layer=4, position=64)[-1] < ties.BF16_MARGIN
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("budget", [0, 15])
 def test_bfloat16_on_the_mosaic_kernels_stays_within_rounding(budget, load_on):

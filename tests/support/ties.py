@@ -16,13 +16,13 @@ ROUTER_TIE = 2**-8  # bfloat16's rounding of a score of 1
 class _TippedRouter(Router):
     """Where `tipped`, the last chosen expert gives way to one within ROUTER_TIE of it."""
 
-    def __call__(self, x, live):
-        usual, other, tipped = super().__call__(x, live), nnx.clone(self), self.tipped[...]
+    def choose(self, logits, live):
+        usual, other, tipped = super().choose(logits, live), nnx.clone(self), self.tipped[...]
         bias = self.e_score_correction_bias
         other.e_score_correction_bias = bias.replace(
             bias[...].at[usual[0][tipped.argmax(), -1]].subtract(ROUTER_TIE)
         )
-        pairs = zip(Router.__call__(other, x, live), usual, strict=True)
+        pairs = zip(Router.choose(other, logits, live), usual, strict=True)
         return tuple(jnp.where(tipped[:, None], *pair) for pair in pairs)
 
 
