@@ -21,6 +21,7 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_PNG_DEPTH_AT = 24  # the byte of a PNG file that gives its bits a sample
 
 
 def open_file(data: bytes) -> Image.Image:
@@ -28,6 +29,8 @@ def open_file(data: bytes) -> Image.Image:
     with _explained():
         image = Image.open(io.BytesIO(data), formats=limits.FORMATS)
     limits.check_size(*image.size)
+    if image.format == "PNG" and "transparency" in image.info:
+        _rescale_clear_colour(image, data[_PNG_DEPTH_AT])
     return image
 
 
@@ -38,11 +41,13 @@ def as_on_screen(image: Image.Image) -> Image.Image:
         turn = _turn_of(image)
         profile = image.info.get("icc_profile")
         image = _in_eight_bits(image)
+        is_grey = Image.getmodebase(image.mode) == "L"
+        channels = "CMYK" if image.mode == "CMYK" else "L" if is_grey else "RGB"
         alpha = None
         if image.has_transparency_data:
             image = image.convert("RGBA")
             alpha = image.getchannel("A")
-        image = _in_srgb(image, profile)
+        image = _in_srgb(_in_mode(image, channels), profile)
         if alpha is not None:
             image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
         return image if turn is None else image.transpose(turn)
@@ -61,6 +66,15 @@ def _explained() -> Iterator[None]:
         raise  # that is no fault of the file
     except Exception as error:  # Pillow's decoders raise many types, which share no base class
         raise ImageError("is damaged", f"Pillow says: {error}") from None
+
+
+def _rescale_clear_colour(image: Image.Image, depth: int) -> None:
+    """A PNG may name one colour as transparent. Pillow scales the pixels to 8 bits, but not it."""
+    clear = image.info["transparency"]
+    if image.mode == "RGB" and depth == 16:
+        image.info["transparency"] = tuple(level >> 8 for level in clear)
+    elif image.mode == "L" and clear < 2**depth:
+        image.info["transparency"] = clear * 255 // (2**depth - 1)
 
 
 def _turn_of(image: Image.Image) -> Image.Transpose | None:
@@ -84,11 +98,14 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     """A profile that is damaged, or is for other channels, counts as absent."""
-    colours = image if image.mode in ("RGB", "CMYK") else image.convert("RGB")
     if profile:
         with suppress(ImageCms.PyCMSError, OSError):
             own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            if "sRGB" not in ImageCms.getProfileDescription(own):
-                srgb = ImageCms.createProfile("sRGB")
-                colours = ImageCms.profileToProfile(colours, own, srgb, outputMode="RGB") or colours
-    return colours if colours.mode == "RGB" else colours.convert("RGB")
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, own, srgb, outputMode="RGB") or image
+    return _in_mode(image, "RGB")
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    """`convert` would copy an image that has the mode already."""
+    return image if image.mode == mode else image.convert(mode)

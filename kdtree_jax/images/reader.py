@@ -29,7 +29,14 @@ class _Measured(NamedTuple):
     """An image of which at most the header has been read."""
 
     size: tuple[int, int]
-    finish: Callable[[], PromptImage]
+    finish: Callable[[], Outcome]
+
+
+class _Known(NamedTuple):
+    """What came of decoding a file."""
+
+    size: tuple[int, int]
+    outcome: Outcome
 
 
 class ImageReader:
@@ -37,7 +44,7 @@ class ImageReader:
 
     def __init__(self, sizing: Sizing) -> None:
         self.sizing = sizing
-        self._known = LRUCache[Hashable, tuple[tuple[int, int], PromptImage]](_KNOWN_FILES)
+        self._known = LRUCache[Hashable, _Known](_KNOWN_FILES)
         self._patches = LRUCache[Hashable, Patches](_KEPT_PATCH_BYTES, lambda each: each.nbytes)
         self._lock = threading.Lock()
         self._decoding = threading.Semaphore(_DECODES_AT_ONCE)
@@ -53,9 +60,9 @@ class ImageReader:
         """Limits on the whole prompt are raised, before anything is decoded.
 
         Args:
-            sources: Pillow images, data: URLs, files' bytes or paths.
-            scope: an image is remembered only within one. Or a quick answer would tell one user
-                what another has sent.
+            sources: Pillow images, data: URLs, base64, files' bytes or paths.
+            scope: an image is remembered only within one scope, since a quick answer would tell
+                one user what another has sent.
             context: the most tokens that the images may take.
         """
         if len(sources) > limits.MAX_IMAGES:
@@ -73,47 +80,48 @@ class ImageReader:
     def _measure(self, source: Any, scope: Hashable, opens_paths: bool) -> _Measured:
         if isinstance(source, Image.Image):
             limits.check_size(*source.size)
-            return _Measured(source.size, partial(self._copy, source))
+            return _Measured(source.size, partial(self._copy, source, scope))
         file = find_file(source, opens_paths=opens_paths)
         with self._lock:
             known = self._known.get((scope, file.key))
-        size = decoding.open_file(file.read()).size if known is None else known[0]
+        size = decoding.open_file(file.read()).size if known is None else known.size
         return _Measured(size, partial(self._check, file, scope))
 
-    def _copy(self, source: Image.Image) -> PromptImage:
+    def _copy(self, source: Image.Image, scope: Hashable) -> PromptImage:
         """Its owner may change it or close it, so the request keeps its patches."""
-        image, patches = self._decode(source)
+        image, patches = self._decode(source, scope)
         return replace(image, load=lambda: patches)
 
-    def _check(self, file: File, scope: Hashable) -> PromptImage:
+    def _check(self, file: File, scope: Hashable) -> Outcome:
         """Only decoding shows damage, so a new file is decoded now."""
         with self._lock:
             known = self._known.get((scope, file.key))
         if known is None:
             opened = decoding.open_file(file.read())
-            image, patches = self._decode(opened)
+            known = _Known(opened.size, _or_error(lambda: self._decode(opened, scope)[0]))
             with self._lock:
-                known = self._known[scope, file.key] = opened.size, image
-                self._patches[scope, image.digest] = patches
-        return replace(known[1], load=partial(self._load, file, scope, known[1].digest))
+                self._known[scope, file.key] = known
+        if isinstance(image := known.outcome, ImageError):
+            return image
+        return replace(image, load=partial(self._load, file, scope, image.digest))
 
     def _load(self, file: File, scope: Hashable, digest: str) -> Patches:
         with self._lock:
             patches = self._patches.get((scope, digest))
         if patches is None:
-            image, patches = self._decode(decoding.open_file(file.read()))
-            if image.digest != digest:
-                raise ImageError("has changed since its request was made", "send that again")
+            _, patches = self._decode(decoding.open_file(file.read()), scope)
         return patches
 
-    def _decode(self, source: Image.Image) -> tuple[PromptImage, Patches]:
+    def _decode(self, source: Image.Image, scope: Hashable) -> tuple[PromptImage, Patches]:
+        """Prompts that show the same pixels get one array of patches between them."""
         with self._decoding:
             shown = decoding.as_on_screen(source)
             patches = self.sizing.cut(shown)
         grid = self.sizing.grid(*shown.size)
-        digest = hashlib.sha256(repr(grid).encode())
-        digest.update(patches.tobytes())
-        return PromptImage(digest.hexdigest(), *grid), patches
+        digest = hashlib.sha256(repr(grid).encode() + patches.tobytes()).hexdigest()
+        with self._lock:
+            patches = self._patches.setdefault((scope, digest), patches)
+        return PromptImage(digest, *grid), patches
 
 
 def _or_error[T](function: Callable[..., T], *arguments: Any) -> T | ImageError:

@@ -5,6 +5,7 @@ import math
 import os
 import struct
 import zlib
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -25,16 +26,15 @@ def on_screen(data):
     return np.asarray(decoding.as_on_screen(decoding.open_file(data)))
 
 
-def png(width, height, depth=8, colour=2, rows=b""):
+def png(width, height, depth=8, colour=2, rows=b"", clear=None):
     """Pillow writes neither 16-bit colour nor a header that promises more than follows."""
 
     def chunk(body):
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
     header = b"IHDR" + struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        map(chunk, [header, b"IDAT" + zlib.compress(rows), b"IEND"])
-    )
+    chunks = [header, *([b"tRNS" + clear] if clear else []), b"IDAT" + zlib.compress(rows), b"IEND"]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))
 
 
 @pytest.mark.parametrize(
@@ -95,11 +95,11 @@ def palette():
     return image
 
 
-def srgb_with_red_and_blue_swapped():
-    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    swapped = profile.replace(b"rXYZ", b"----").replace(b"bXYZ", b"rXYZ").replace(b"----", b"bXYZ")
-    return swapped.replace("sRGB".encode("utf-16-be"), "Wide".encode("utf-16-be"))
-
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+# These keep sRGB's name, as "Linear sRGB" does. A curve of no points is a straight line.
+SWAPPED = SRGB.replace(b"rXYZ", b"----").replace(b"bXYZ", b"rXYZ").replace(b"----", b"bXYZ")
+LINEAR = SRGB.replace(b"para\0\0\0\0\0\3", b"curv\0\0\0\0\0\0")
+LINEAR_GREY = LINEAR.replace(b"RGB ", b"GRAY", 1).replace(b"rTRC", b"kTRC")
 
 SAVED = {
     "alpha": (saved(row("RGBA", (9, 9, 9, 0), (0, 0, 255, 128))), [WHITE, [127, 127, 255]]),
@@ -122,9 +122,24 @@ SAVED = {
     "16-bit clear grey": (saved(row("I;16", 5, 0x4000), transparency=5), [WHITE, [64] * 3]),
     "16-bit colour": (png(1, 1, 16, rows=b"\0\x10\xff\x80\0\xff\xff"), [[16, 128, 255]]),
     "CMYK": (saved(row("CMYK", (0, 255, 255, 0)), "JPEG", quality=100), [[255, 0, 0]]),
-    "a colour profile": (
-        saved(row("RGB", (255, 0, 0)), icc_profile=srgb_with_red_and_blue_swapped()),
-        [[0, 0, 255]],
+    "2-bit clear grey": (png(2, 1, 2, 0, b"\0\x60", clear=b"\0\1"), [WHITE, [170] * 3]),
+    "4-bit clear grey": (png(2, 1, 4, 0, b"\0\x12", clear=b"\0\1"), [WHITE, [34] * 3]),
+    "8-bit clear grey": (saved(row("L", 1, 2), transparency=1), [WHITE, [2] * 3]),
+    "16-bit clear colour": (
+        png(2, 1, 16, 2, b"\0" + b"\x12\x34" * 3 + b"\x34\x34" * 3, clear=b"\x12\x34" * 3),
+        [WHITE, [0x34] * 3],
+    ),
+    "a colour profile": (saved(row("RGB", (255, 0, 0)), icc_profile=SWAPPED), [[0, 0, 255]]),
+    "sRGB's profile": (saved(row("RGB", (1, 99, 200)), icc_profile=SRGB), [[1, 99, 200]]),
+    "linear sRGB": (saved(row("RGB", (64,) * 3), icc_profile=LINEAR), [[137] * 3]),
+    "a grey profile": (saved(row("L", 64), icc_profile=LINEAR_GREY), [[137] * 3]),
+    "a grey profile and alpha": (
+        saved(row("LA", (0, 0), (64, 255)), icc_profile=LINEAR_GREY),
+        [WHITE, [137] * 3],
+    ),
+    "a profile for other channels": (
+        saved(row("RGB", (1, 2, 3)), icc_profile=LINEAR_GREY),
+        [[1, 2, 3]],
     ),
     "a damaged profile": (saved(row("RGB", (1, 2, 3)), icc_profile=b"junk"), [[1, 2, 3]]),
     "damaged EXIF": (saved(row("RGB", (1, 2, 3)), exif=b"Exif\0\0junk"), [[1, 2, 3]]),
@@ -144,6 +159,8 @@ def test_the_same_pixels_have_one_digest_however_they_are_given(tmp_path):
     url_safe = "data:;base64," + base64.urlsafe_b64encode(data).decode().rstrip("=")
     lossless = saved(image, "WEBP", lossless=True)
     same = image, data, path, str(path), path.as_uri(), data_url(lossless), wrapped, url_safe
+    escaped = "data:image/png; base64," + quote(base64.encodebytes(data), safe="")
+    same += escaped, base64.b64encode(data).decode(), base64.b64encode(lossless).decode()
     flat, tall = Image.new("RGB", (56, 28)), Image.new("RGB", (28, 56))  # with equal patches
     *digests, a, b, c = (
         i.digest for i in ImageReader(KIMI).read([*same, picture(40, 30, 1), flat, tall])
@@ -166,6 +183,7 @@ def test_what_cannot_be_read_has_its_cause(tmp_path):
         (tmp_path / "pipe", "is not a file"),
         ("a\0b", "cannot be opened"),
         (None, "has no data"),
+        (np.zeros((4, 4, 3)), "is given as ndarray"),
         (Image.new("RGB", (0, 3)), "has no pixels"),
     ]
     errors = ImageReader(KIMI).read([source for source, _ in causes])
@@ -188,6 +206,30 @@ def test_limits_are_checked_before_anything_is_decoded(decodes, monkeypatch):
     data = saved(picture(9, 9))
     assert all("is over" in str(error) for error in read([data, data_url(data)]))
     assert decodes == []
+
+
+def test_a_damaged_file_is_decoded_once(decodes):
+    reader, damaged = ImageReader(KIMI), saved(picture(40, 30))[:-400]
+    assert [str(*reader.read([damaged]))[:10] for _ in range(2)] == ["is damaged"] * 2
+    assert len(decodes) == 1
+
+
+def test_prompts_that_show_one_pillow_image_share_its_patches():
+    reader, image = ImageReader(KIMI), picture(40, 30)
+    [first], [second] = reader.read([image]), reader.read([image])
+    assert first.load() is second.load()
+
+
+def test_a_file_that_is_overwritten_midway_leaves_no_wrong_pixels_behind(tmp_path, monkeypatch):
+    old, new = picture(9, 9, 1), picture(9, 9, 2)
+    old.save(path := tmp_path / "screen.png")
+    reader, decode = ImageReader(KIMI), decoding.as_on_screen
+    with monkeypatch.context() as patch:
+        patch.setattr(decoding, "as_on_screen", lambda image: new.save(path) or decode(image))
+        _, outcome = reader.read([picture(3, 3), path])
+    assert "has changed" in str(outcome)
+    old.save(path)
+    np.testing.assert_array_equal(reader.read([path])[0].load(), KIMI.cut(old))
 
 
 def test_a_file_is_decoded_once_in_each_scope(decodes):
