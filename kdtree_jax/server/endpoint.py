@@ -84,7 +84,8 @@ class Endpoint:
         model.check_name(body.model)
         shares = self._service.options.share_prefix_cache
         tenant = None if shares else tenant_of(scope, body.end_user)
-        answer = body.prepare(model.for_tenant(tenant))
+        limit = self._service.options.max_body_bytes
+        answer = body.prepare(model.for_request(tenant, limit if len(data) > limit else None))
         reply = answer if isinstance(answer, Reply) else _bulky_response(answer)
         return reply, tenant, body.request_ids
 

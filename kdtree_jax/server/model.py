@@ -15,6 +15,7 @@ from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.server.errors import HttpError
 from kdtree_jax.text import Tokenizer
 from kdtree_jax.text.chat import template_switches
+from kdtree_jax.text.parts import as_json
 
 REASONING_FIELDS = "reasoning_content", "reasoning"  # Moonshot's and SGLang's name, and vLLM's
 _FROM_THE_CHECKPOINT = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
@@ -33,6 +34,7 @@ class ServedModel:
     takes_any_name: bool
     template_defaults: dict[str, Any]  # chat_template_kwargs, without the thinking switches
     thinks: bool | None  # in a request that does not say. None leaves that to its protocol
+    max_text: int | None = None  # in characters, for a body that has used the room for images
 
     @classmethod
     def read(
@@ -66,8 +68,14 @@ class ServedModel:
     def tokenizer(self) -> Tokenizer | None:
         return self.inputs.blueprint.tokenizer
 
-    def for_tenant(self, tenant: str | None) -> "ServedModel":
-        return replace(self, inputs=replace(self.inputs, tenant=tenant))
+    def for_request(self, tenant: str | None, max_text: int | None) -> "ServedModel":
+        return replace(self, inputs=replace(self.inputs, tenant=tenant), max_text=max_text)
+
+    def check_text(self, *texts: Any) -> None:
+        """Base64 passes for an image while a body arrives. As text, it would all be tokenized."""
+        if self.max_text is not None and len(as_json(texts)) > self.max_text:
+            limit = f"{self.max_text:,} bytes (--max-body-bytes)"
+            raise HttpError(413, f"the body is over {limit} without its images")
 
     def check_name(self, name: str | None) -> None:
         """A request may leave the name out."""

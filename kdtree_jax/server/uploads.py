@@ -39,7 +39,8 @@ class Uploads:
             raise client_left() from None
         finally:
             self._forget(request)
-        if 0 < len(data) - self._max_body_bytes > base64_bytes(data):
+        excess = len(data) - self._max_body_bytes
+        if excess > 0 and excess > base64_bytes(data):
             raise self._too_large()
         return data
 

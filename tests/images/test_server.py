@@ -144,6 +144,15 @@ def test_images_have_their_own_room_in_a_body_and_their_own_threads(llm):
         assert remote.ask("/tokenize", body([part(SCREEN)]))[0] == 200
         assert remote.ask("/tokenize", body([part(SCREEN)] * 2))[0] == 413
         assert remote.ask("/tokenize", body("some words " * 2000))[0] == 413
+        as_text = data_url(SCREEN)
+        for route, fields in [
+            ("/tokenize", body(as_text)),
+            ("/tokenize", {"prompt": as_text}),
+            ("/v1/completions", {"prompt": as_text, "truncate_prompt_tokens": 9}),
+            ("/v1/chat/completions", body(as_text) | {"truncate_prompt_tokens": 9}),
+            ("/v1/messages/count_tokens", body(as_text)),
+        ]:
+            assert remote.ask(route, fields)[0] == 413
     screenshots, words = (
         json.dumps(body(c)).encode() for c in ([part(SCREEN)] * 20, "a b " * 10**6)
     )

@@ -29,6 +29,7 @@ class CompletionBody(SamplingBody):
     add_special_tokens: bool = True
 
     def prepare(self, model: ServedModel) -> "CompletionReply":
+        model.check_text(self.prompt)
         prompts = self._prompts()
         params = self._params(model)
         if (count := len(prompts) * params.n) > MAX_OUTPUTS:

@@ -28,7 +28,7 @@ class Conversation:
 
     def request(self, model: ServedModel, **settings: Any) -> Request:
         """`settings` are those of `ServedModel.sampling`."""
-        model.require_template()
+        self._check(model)
         switches = self._all_switches(model)
         thinks = switches["thinking"]
         return model.inputs.chat_request(
@@ -45,7 +45,7 @@ class Conversation:
 
     def token_ids(self, model: ServedModel, *, add_generation_prompt: bool = True) -> list[int]:
         """The prompt, even if the context cannot hold it."""
-        model.require_template()
+        self._check(model)
         ids, _ = model.inputs.chat_ids(
             text_messages(self.messages, self.album),
             self.album,
@@ -55,6 +55,12 @@ class Conversation:
             chat_template_kwargs=self._all_switches(model),
         )
         return ids
+
+    def _check(self, model: ServedModel) -> None:
+        model.require_template()
+        if model.max_text is not None:
+            without_images = text_messages(self.messages, Album())
+            model.check_text(without_images, self.tools, self.switches)
 
     def _all_switches(self, model: ServedModel) -> Json:
         """The request's own, over the server's defaults."""

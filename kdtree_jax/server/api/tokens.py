@@ -35,6 +35,7 @@ class TokenizeBody(Body):
 
     def _token_ids(self, model: ServedModel) -> list[int]:
         if self.prompt is not None and self.messages is None:
+            model.check_text(self.prompt)
             ids = model.inputs.require_tokenizer().encode(
                 mend_unicode(self.prompt), allow_special=True
             )
