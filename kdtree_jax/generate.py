@@ -80,8 +80,9 @@ def _chat(args: argparse.Namespace, params: SamplingParams) -> None:
         raise UserError("--chat reads one terminal, so it cannot run on several hosts")
     if params.n > 1:
         raise UserError("--chat keeps one history, so it cannot take --n")
+    images = prompts.read_images(args)
     config = model_flags.make_config_to_run(args)
-    prompts.make_chat_request(args, config, [prompts.make_turn("", args.image)], params)
+    prompts.make_chat_request(args, config, [prompts.make_turn("", images)], params)
     client = _load(args, config)
     history = list[Message]()
     while True:
@@ -92,7 +93,7 @@ def _chat(args: argparse.Namespace, params: SamplingParams) -> None:
             continue
         try:
             text = require_unicode(line.rstrip("\r\n"), "the message")
-            turn = prompts.make_turn(text, () if history else args.image)
+            turn = prompts.make_turn(text, () if history else images)
             request = prompts.make_chat_request(args, config, [*history, turn], params)
         except UserError as error:  # one message that is too long should not end the session
             note(f"error: {error}")

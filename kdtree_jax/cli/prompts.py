@@ -12,7 +12,9 @@ from typing import Any
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
-from kdtree_jax.errors import UserError
+from kdtree_jax.errors import UserError, quote
+from kdtree_jax.images.limits import ImageError
+from kdtree_jax.images.sources import find_file
 from kdtree_jax.inputs import Prompt
 from kdtree_jax.text.album import Album
 from kdtree_jax.text.messages import Message, require_unicode, text_messages
@@ -60,10 +62,22 @@ def read_prompt(args: argparse.Namespace) -> Prompt:
     return DEMO_PROMPT if text is None else require_unicode(text, "the prompt")
 
 
+def read_images(args: argparse.Namespace) -> list[bytes]:
+    """The files of `--image` as they are now. A chat keeps them, whatever becomes of the paths."""
+    files = []
+    for name in args.image:
+        try:
+            files.append(find_file(name, opens_paths=True).read())
+        except ImageError as error:
+            raise UserError(f"--image {quote(name)} {error}") from None
+    return files
+
+
 def make_request(
     args: argparse.Namespace, config: EngineConfig, prompt: Prompt, params: SamplingParams
 ) -> Request:
     """Text goes through the chat template, if the model has one and the user wants it."""
+    images = read_images(args)
     as_it_stands = args.ignore_chat_template or args.allow_special
     if isinstance(prompt, str) and not as_it_stands:
         tokenizer = config.inputs.require_tokenizer()
@@ -74,17 +88,17 @@ def make_request(
                     "text; if the prompt is already templated, pass --allow-special",
                     stacklevel=2,
                 )
-            return make_chat_request(args, config, [make_turn(prompt, args.image)], params)
+            return make_chat_request(args, config, [make_turn(prompt, images)], params)
     if args.system_prompt is not None:
         raise UserError("--system-prompt needs a chat template, and none is being applied")
-    if args.image:
+    if images:
         key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
-        prompt = {key: prompt, "multi_modal_data": {"image": args.image}}
+        prompt = {key: prompt, "multi_modal_data": {"image": images}}
     return config.inputs.request(prompt, params, allow_special=args.allow_special)
 
 
-def make_turn(text: str, images: Sequence[str] = ()) -> Message:
-    parts = [*({"type": "image", "path": Path(name)} for name in images), text]
+def make_turn(text: str, images: Sequence[bytes] = ()) -> Message:
+    parts = [*({"type": "image", "image": file} for file in images), text]
     return {"role": "user", "content": parts if images else text}
 
 

@@ -39,6 +39,7 @@ KEYS = [
     *("top_logprobs", "response_format", "structured_outputs"),
     *("best_of", "echo", "stream"),  # taken if they do nothing, and left out of `extra`
 ]
+_IMAGE_COLUMNS = "image", "images", "image_url", "image_path", "image_file"  # of data sets
 _OPENAI_URLS = "/v1/chat/completions", "/v1/completions"
 _OPENAI_LABELS = "model", "user", "metadata", "store"  # fields of a body that set nothing
 
@@ -64,12 +65,27 @@ class Entry:
 
     def request(self, args: argparse.Namespace, config: EngineConfig) -> Request:
         with blaming(self.where):
-            if self.kind == "raw":
-                return config.inputs.request(self.prompt, self.params, allow_special=True)
-            if self.kind != "messages" and not self.chat_options:
-                return make_request(args, config, self.prompt, self.params)
-            messages = self.prompt if self.kind == "messages" else [make_turn(self.prompt)]
-            return make_chat_request(args, config, messages, self.params, **self.chat_options)
+            request = self._request(args, config)
+            if config.blueprint.images is not None and not request.images:
+                self._refuse_unseen_images()
+        return request
+
+    def _request(self, args: argparse.Namespace, config: EngineConfig) -> Request:
+        if self.kind == "raw":
+            return config.inputs.request(self.prompt, self.params, allow_special=True)
+        if self.kind != "messages" and not self.chat_options:
+            return make_request(args, config, self.prompt, self.params)
+        messages = self.prompt if self.kind == "messages" else [make_turn(self.prompt)]
+        return make_chat_request(args, config, messages, self.params, **self.chat_options)
+
+    def _refuse_unseen_images(self) -> None:
+        """Such a field would pass to the result, beside an answer from a model that saw nothing."""
+        for key, value in self.extra.items():
+            if key.lower() in _IMAGE_COLUMNS and value:
+                raise UserError(
+                    f"the model would not see {quote(key)}; give an image as a part of messages, "
+                    "or rename the field to pass it to the result"
+                )
 
 
 def make_entry(where: str, record: Any, defaults: SamplingParams) -> Entry:

@@ -29,7 +29,7 @@ class Encode(NamedTuple):
 
 
 class _Chunk(NamedTuple):
-    salt: str | None  # rows are shared as pages are, and no further
+    salt: str | None  # as with pages, only requests with the same salt share rows
     digest: str
     from_end: int  # 0 has the image's last tokens
 
@@ -48,8 +48,11 @@ class _Need(NamedTuple):
 
 
 def rows_needed(pass_tokens: int, image_tokens: int) -> int:
-    """A page's chunks can reach into both its neighbours, and one more whole image must fit.
-    Room for a second lets two prompts be in the middle of one each."""
+    """The table's size, for the largest pass and the largest image.
+
+    Chunks are not aligned with pages, so a page keeps up to three pages' worth of rows in use. A
+    whole image must fit beside those. A second lets two prompts each be in the middle of one.
+    """
     return 3 * pass_tokens + 2 * image_tokens
 
 
@@ -78,6 +81,7 @@ class ImageRows:
             column = (need.image.start + need.tokens.start) % PAGE_SIZE
             count = len(need.tokens)
             table[index, column : column + count] = rows[skipped : skipped + count]
+        # Chunks that prefill has passed are evicted first, except for an image's last.
         for _, need in needs:
             for chunk in need.chunks:
                 is_spent = chunk.from_end and chunk.tokens(need.image).stop <= need.tokens.stop

@@ -29,9 +29,10 @@ class Album:
     def with_notes(
         self, messages: Sequence[Mapping[str, Any]], notes: Mapping[int, str]
     ) -> list[Mapping[str, Any]]:
-        """Puts a note in the place of each of these attachments."""
+        """Puts a note in the place of each attachment that `notes` has, by its index."""
         marks = re.compile(rf"{self._prefix}(\d+)x")
-        # A result's parts were joined by line breaks. The template sets an image apart by itself.
+        # `result_text` put line breaks between parts. A note keeps them. An image loses them,
+        # since the template writes its own.
         between_lines = re.compile(rf"\n?{marks.pattern}\n?")
 
         def note_or_mark(mark: re.Match[str]) -> str:

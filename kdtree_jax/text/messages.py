@@ -88,6 +88,8 @@ def _text_message(label: str, given: Any, album: Album | None) -> Message:
     message = without_nulls(given)
     if message["role"] == "function":  # OpenAI's older name
         message["role"] = "tool"
+    if message["role"] == "user" and message.get("images"):  # Ollama's. No template prints it
+        raise UserError(f"{label} has the field images; give them as image parts of its content")
     content = message.get("content", "")
     if message["role"] == "assistant":
         _read_answer(message, content, label)

@@ -132,6 +132,7 @@ def _attach(album: Album | None, where: str | None, what: str, part: Any) -> str
 
 
 def _medium(part: Any) -> str | None:
+    """What an error or a note calls a part, if it is an image, a recording or a video."""
     if not (media := _MEDIA_TYPE.fullmatch(type_of(part))):
         return None
     return {"audio": "a recording", "video": "a video"}.get(media[1], _IMAGE)
@@ -155,7 +156,8 @@ def _is_part(value: Any) -> bool:
 
 def _plain_text(part: Any) -> str | None:
     text = part.get("text", part.get("refusal")) if isinstance(part, dict) else part
-    return text if type(text) is str else None
+    # Some clients write every field of every part, so an image may come with an empty `text`.
+    return text if type(text) is str and _medium(part) is None else None
 
 
 def _past_text(part: Any, album: Album | None = None) -> str:
@@ -188,7 +190,11 @@ def _rich_text(part: Any, attach: Attach) -> str | None:
             return _lines(part.get("content"))
         case {"type": "tool_reference", "tool_name": str(name)}:
             return f"The tool {name} can now be called."
-    return None if (medium := _medium(part)) is None else attach(medium, part)
+    return None if (medium := _medium(part)) is None else _with_caption(medium, part, attach)
+
+
+def _with_caption(what: str, part: Any, attach: Attach) -> str:
+    return _lines(attach(what, part), part.get("text") if isinstance(part, dict) else None)
 
 
 def _document_body(source: dict[str, Any], attach: Attach) -> str:
@@ -202,8 +208,9 @@ def _document_body(source: dict[str, Any], attach: Attach) -> str:
 
 def _inner_text(content: Any, attach: Attach) -> str:
     def read(part: Any) -> str:
-        text = _plain_text(part)
-        return attach(_medium(part) or "a part of another kind", part) if text is None else text
+        if (text := _plain_text(part)) is not None:
+            return text
+        return _with_caption(_medium(part) or "a part of another kind", part, attach)
 
     return "\n".join(map(read, content if isinstance(content, list) else [content]))
 

@@ -1,8 +1,10 @@
 """Images in conversations, prompts and batch files, as far as their requests."""
 
 import base64
+import io
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -60,6 +62,8 @@ def test_every_clients_spelling_gives_the_same_prompt(inputs, tmp_path):
         {"type": "image_pil", "image_pil": TWO},
         *({"type": "image", "image": source} for source in (TWO, path, data)),
         {"type": "image", "path": path},
+        {"type": "image", "image": encoded},
+        {"type": "image_url", "text": "", "image_url": {"url": url}},
     ]
     for make in user, with_result:
         [(prompt, images)] = {chat(inputs, make(text("A"), each, text("B"))) for each in spellings}
@@ -96,6 +100,14 @@ def test_a_damaged_image_names_its_message_or_becomes_a_note(inputs):
     prompt, images = chat(inputs, with_result(text("A"), part(DAMAGED), text("B"), part(SIX)))
     assert f"A\n[An image is left out here, since it is damaged.]\nB{shown(6)}" in prompt
     assert [image.tokens for image in images] == [6]
+
+
+def test_no_image_is_silently_left_out(inputs):
+    for make in user, with_result:
+        prompt, images = chat(inputs, make(part(TWO) | {"text": "A caption"}))
+        assert len(images) == 1 and "A caption" in prompt
+    with pytest.raises(UserError, match="message 0 has the field images"):
+        chat(inputs, [{"role": "user", "content": "Hi", "images": ["two.png"]}])
 
 
 def test_video_is_refused_by_name(inputs):
@@ -168,3 +180,41 @@ def test_the_command_and_its_batch_files_take_paths(folder, inputs, tmp_path):
     jobs = [Job(entry, entry.request(args, config)) for entry in prompts_file.read(batch, PARAMS)]
     assert jobs[0].request == one and jobs[1].request.prompt_ids == one.prompt_ids
     assert jobs[0].hash() != jobs[1].hash()  # or --resume would keep another image's answer
+
+
+def test_a_batch_entrys_image_column_is_refused_unless_it_is_only_a_label(folder, tmp_path):
+    def request(entry, *flags):
+        (batch := tmp_path / "batch.jsonl").write_text(json.dumps(entry | {"image": "two.png"}))
+        args = generate.make_parser().parse_args(["--model", str(folder), *flags])
+        [entry] = prompts_file.read(batch, PARAMS)
+        return entry.request(args, model_flags.make_config(args))
+
+    with pytest.raises(UserError, match="line 1: the model would not see 'image'"):
+        request({"prompt": "What is this?"})
+    assert request({"messages": user(part(TWO))}).images
+    assert not request({"prompt": "What is this?"}, "--language-model-only").images
+
+
+def test_the_image_flag_takes_local_urls_and_names_what_it_cannot_read(tmp_path):
+    (path := tmp_path / "a b.png").write_bytes(data := saved(SIX))
+    args = SimpleNamespace(image=[str(path), path.as_uri(), data_url(data)])
+    assert prompts.read_images(args) == [data] * 3
+    with pytest.raises(UserError, match=r"^--image 'https://a.invalid/b' .* no URL is fetched"):
+        prompts.read_images(SimpleNamespace(image=["https://a.invalid/b"]))
+
+
+def test_a_chat_keeps_its_image_when_the_file_is_overwritten(folder, tmp_path, monkeypatch):
+    TWO.save(path := tmp_path / "screen.png")
+    seen = []
+
+    def show(args, client, request):
+        seen.append([image.tokens for image in request.images])
+        SIX.save(path)
+        return SimpleNamespace(text="Yes")
+
+    monkeypatch.setattr(generate, "_load", lambda *_: None)
+    monkeypatch.setattr(generate, "_show", show)
+    monkeypatch.setattr(model_flags, "make_config_to_run", model_flags.make_config)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Look\nAgain\n"))
+    generate.main(["--model", str(folder), "--chat", "--image", str(path)])
+    assert seen == [[2], [2]]
