@@ -20,4 +20,7 @@ def test_links_lead_somewhere():
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             text = (page.parent / path if path else page).read_text()
             headings = [h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.M)]
-            assert not anchor or anchor in [re.sub("[`.]", "", h) for h in headings], (page, anchor)
+            assert not anchor or anchor in [re.sub("[`.']", "", h) for h in headings], (
+                page,
+                anchor,
+            )
