@@ -24,6 +24,10 @@ class PromptTooLongError(UserError):
     """The context cannot hold it. An agent answers this one by shortening its history."""
 
 
+class MixedModelError(RuntimeError):
+    """An update of the weights failed midway. Nothing runs until another has repaired that."""
+
+
 class MachineError(RuntimeError):
     """The devices do not work as the model needs. The message names the fix."""
 

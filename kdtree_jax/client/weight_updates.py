@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kdtree_jax.engine.engine import Engine
 from kdtree_jax.engine.loop import EngineLoop
-from kdtree_jax.errors import UserError, one_line, quote
+from kdtree_jax.errors import MixedModelError, UserError, one_line, quote
 from kdtree_jax.layers.parameter import named_parameters
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.loading.new_weights import Part, WeightSource, open_new_weights, refuse_rounding
@@ -100,19 +100,19 @@ class WeightUpdates:
             self._unfinished -= parts
         finally:
             loop.refusal = self._refusal()
-        if loop.refusal is not None:
-            raise loop.refusal
         if "target" in readers:  # a drafter changes no token
             self._target_updates += 1
             loop.ledger.weight_version = str(self._target_updates)
         loop.ledger.weight_version = update.version or loop.ledger.weight_version
+        if loop.refusal is not None:  # this call's weights are in, but an earlier one's are not
+            raise loop.refusal
         return loop.ledger.weight_version
 
-    def _refusal(self) -> Exception | None:
+    def _refusal(self) -> MixedModelError | None:
         if not self._unfinished:
             return None
         model, part = min(self._unfinished, key=repr)
-        return RuntimeError(
+        return MixedModelError(
             "update_weights failed midway, so the model is a mixture and refuses requests; "
             f"update again with all that the failed call held, such as the {model}'s {part.name}"
         )

@@ -144,6 +144,15 @@ def test_versions_count_the_targets_updates_unless_they_are_named(toy_target, to
             llm.update_weights(**options)
             versions.append(llm._client.status().weight_version)
         assert versions == ["0", "1", "1", "step 9", "3"]
+
+        # A repair in two calls: the first is refused, but its target is the one that then serves.
+        with pytest.raises(OSError, match="the disk is gone"):
+            llm.update_weights(FailingMidway(), draft=draft)
+        with pytest.raises(RuntimeError, match="failed midway"):
+            llm.update_weights(NEW, version="repaired")
+        llm.update_weights(draft=draft)
+        assert llm._client.status().weight_version == "repaired"
+
         with pytest.raises(UserError, match="version must be a string"):
             llm.update_weights(target, version=4)
         with pytest.raises(UserError, match="mode must be one of keep, wait, abort"):
