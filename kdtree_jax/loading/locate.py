@@ -115,7 +115,8 @@ def _local_folder(name: ModelName, demo_part: str) -> Path | None:
         if name not in presets:
             raise UserError(f"there is no {name}; the presets are {', '.join(sorted(presets))}")
         return presets[name]
-    if (path := Path(name).expanduser()).is_dir():
+    # pathlib's own would raise for a user who does not exist.
+    if (path := Path(os.path.expanduser(name))).is_dir():  # noqa: PTH111
         return path.resolve()
     if path.exists():
         raise UserError(f"{name} is a file; name the folder that holds config.json")

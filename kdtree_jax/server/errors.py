@@ -5,7 +5,7 @@ import re
 import traceback
 from typing import Any
 
-from kdtree_jax.errors import PromptTooLongError, UserError, one_line
+from kdtree_jax.errors import MixedModelError, PromptTooLongError, UserError, one_line
 from kdtree_jax.text.grammar.grammar import GrammarError
 
 _log = logging.getLogger(__name__)
@@ -16,11 +16,14 @@ _ANTHROPIC_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
-# A message shows a caller's text in three ways: after "got", in quotes or brackets, or after the
-# colon that ends our own words, where a template or a library explains itself.
+# These take a caller's text out of a message, for the log.
+# A start such as "messages[0].content: " is ours, and stays.
 _OUR_LEAD = re.compile(r"(?:(?:prompt is too long|the body|[\w.\[\]]{1,80}): )?")
+# After "got" comes a value, and after any other colon the words of a template or a library.
 _FOREIGN_END = re.compile(r"(: |,? got |(?<=^the body gives) ).*")
+# From the first quote or bracket to the last, and the number in "messages[0] is 7".
 _QUOTED = re.compile(r"""(?<![\w\]])(?:b?['"]|[\[{])(?:.*['"\]}]|.*)|(?<=\] is )-?\d+""")
+# An unknown name stays, since an operator must know which one clients send.
 _UNKNOWN_NAME = re.compile(r"the (field|model) '[\w./:\[\]-]{1,80}' is not (supported|served here)")
 
 
@@ -66,6 +69,8 @@ def as_http_error(error: BaseException) -> HttpError:
         return HttpError(400, f"prompt is too long: {error}", "context_length_exceeded")
     if isinstance(error, UserError | GrammarError):  # clients would retry a 500 in vain
         return HttpError(400, str(error))
+    if isinstance(error, MixedModelError):
+        return HttpError(503, str(error), "unhealthy")
     kind = type(error).__name__
     frames = "".join(traceback.format_tb(error.__traceback__))
     _log.error("%s", f"a request failed with {kind}\n{frames}".rstrip())

@@ -1,7 +1,7 @@
 """What all requests share, and the limits on how many get in."""
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 
 from kdtree_jax.client.async_submission import AsyncSubmission
 from kdtree_jax.client.client import EngineClient
@@ -42,9 +42,13 @@ class Service:
         if (problem := self.health.problem) is not None:
             raise HttpError(503, problem, "unhealthy")
 
-    @asynccontextmanager
-    async def admit(self, record: Record) -> AsyncIterator[OpenRequest]:
+    def admit(self, record: Record) -> AbstractAsyncContextManager[OpenRequest]:
         self.check()
+        return self.track(record)
+
+    @asynccontextmanager
+    async def track(self, record: Record) -> AsyncIterator[OpenRequest]:
+        """A drain waits for the block, and ends it with an error when its time is up."""
         request = OpenRequest(record)
         self.open.add(request)
         try:

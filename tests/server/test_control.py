@@ -1,8 +1,9 @@
 """The control routes, as a trainer calls them."""
 
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from kdtree_jax import LLM
 from kdtree_jax.errors import UserError
 from kdtree_jax.loading import huggingface
 from kdtree_jax.server.options import ServerOptions
-from tests.support.engines import assert_nothing_is_left
+from tests.support.engines import arrival, assert_nothing_is_left
 from tests.support.servers import ENDLESS, Remote, read, serving, wait_until
 
 TEXT, UPDATE = "/v1/completions", "/update_weights_from_disk"
@@ -23,7 +24,7 @@ PROBE = {"prompt": "x" * 70 + "It is ", "temperature": 0, "max_tokens": 3, "logp
 
 @pytest.fixture(scope="module")
 def servers(llm):
-    with serving(llm._client, api_keys=("secret",), admin_key="admin", stall_seconds=1) as user:
+    with serving(llm._client, api_keys=("secret",), admin_key="admin") as user:
         yield user, Remote(user.port, "admin")
 
 
@@ -207,7 +208,13 @@ def test_an_update_that_fails_its_checks_costs_nothing(
     torn = shutil.copytree(trained, tmp_path / "torn")
     shard = sorted(torn.glob("*.safetensors"))[-1]
     shard.write_bytes(shard.read_bytes()[:-9])
-    for path, cause in (torn, shard.name), (tmp_path / "absent", "is not a folder"):
+    causes = {
+        torn: shard.name,
+        tmp_path / "absent": "is not a folder",
+        "~no such user/step-1": "is not a folder",
+        tmp_path / ("a" * 300): "File name too long",
+    }
+    for path, cause in causes.items():
         body = {"model_path": str(path), "abort_all_requests": True, "keep_pause": True}
         status, reply = admin.ask(UPDATE, body)
         assert (status, reply["success"]) == (400, False) and cause in reply["message"]
@@ -219,22 +226,43 @@ def test_an_update_that_fails_its_checks_costs_nothing(
     assert admin.ok("/is_paused") == {"is_paused": True}
 
 
-def test_a_mixed_model_serves_nobody_until_an_update_repairs_it(user, admin, trained, monkeypatch):
+def test_a_mixed_model_serves_nobody_until_an_update_repairs_it(
+    user, admin, pool, trained, monkeypatch
+):
     arrays = huggingface.HuggingFaceReader.arrays
+    queued = []
 
     def failing(reader, only=None):
         if only is None:
             yield next(arrays(reader))
+            queued.append(pool.submit(user.ask, TEXT, PROBE))
+            wait_until(lambda: user.ok("/load")["server_load"])
             raise OSError("the disk is gone")
 
     with monkeypatch.context() as patch:
         patch.setattr(huggingface.HuggingFaceReader, "arrays", failing)
         status, reply = admin.ask(UPDATE, {"model_path": str(trained)})
     assert status == 500 and "the disk is gone; update_weights failed midway" in reply["message"]
-    assert user.ask(TEXT, PROBE)[0] == user.ask("/health")[0] == 503
+    assert queued[0].result()[0] == user.ask(TEXT, PROBE)[0] == user.ask("/health")[0] == 503
     assert admin.ask("/resume", b"")[0] == 409
     admin.ok(UPDATE, {"model_path": str(trained)})
     assert user.ok(TEXT, SINGING)["choices"][0]["text"] == "It is fine in Oslo today."
+
+
+@pytest.mark.parametrize(("now", "status"), [(False, 200), (True, 503)])
+def test_a_drain_waits_for_a_control_call_as_for_any_request(now, status, llm):
+    may_end = threading.Event()
+    engine = llm._client.engine
+    with serving(llm._client, admin_key="admin") as server, ExitStack() as stack:
+        stack.callback(may_end.set)
+        engine.run_task("a long update", lambda _: may_end.wait())
+        with arrival(engine.inbox):
+            link = stack.enter_context(closing(Remote(server.port, "admin").start("/flush_cache")))
+        assert server.server.service.open
+        server.server.stop(now=now)
+        if not now:
+            may_end.set()
+        assert read(link.getresponse())[0] == status
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ class Pause(Call):
 
 
 class PauseGeneration(Pause):
-    """SGLang's /pause."""
+    """SGLang's name for /pause."""
 
     async def run(self, service: Service) -> Json:
         await super().run(service)
@@ -59,7 +59,7 @@ class Resume(Call):
 
 
 class ContinueGeneration(Resume):
-    """SGLang's /resume."""
+    """SGLang's name for /resume."""
 
     async def run(self, service: Service) -> Json:
         await super().run(service)
@@ -97,13 +97,16 @@ class UpdateWeightsFromDisk(Call):
             raise UserError("give model_path, draft_model_path or both")
         client = service.client
         sources = self.model_path, self.draft_model_path
-        # First, so that a wrong path costs no request.
-        update = await asyncio.to_thread(client.weight_updates.open, *sources, self.weight_version)
+        updates = client.weight_updates
+        try:  # first, so that a wrong path costs no request
+            update = await asyncio.to_thread(updates.open, *sources, self.weight_version)
+        except OSError as error:  # a 500 would suggest that the model is damaged
+            raise UserError(f"cannot read the new weights: {error}") from None
         if self.abort_all_requests:
             _abort(service, None)
         if self.keep_pause:
             await Pause(mode="wait").run(service)
-        version = await _done(client.weight_updates.apply(update, on_every_host=False))
+        version = await _done(updates.apply(update, on_every_host=False))
         if isinstance(version, UserError):
             raise version
         status = client.status()
@@ -138,7 +141,7 @@ class AbortRequest(Call):
 
 
 class AbortRequests(Call):
-    """vLLM's /abort_request. Without ids, it ends all."""
+    """vLLM's form of /abort_request. Without ids, it ends all."""
 
     request_ids: list[str] = []
 

@@ -5,7 +5,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from kdtree_jax.errors import UserError
+from kdtree_jax.errors import MixedModelError, UserError
 from kdtree_jax.fields import parse_json
 from kdtree_jax.server.auth import Keys
 from kdtree_jax.server.control import calls
@@ -41,7 +41,7 @@ def control_routes(service: Service) -> list[Route]:
 
 
 class _ControlEndpoint:
-    """It takes no place in the queue, and works on an unhealthy server, which it may repair."""
+    """It takes no place in the queue, and works on a server that is unhealthy or drains."""
 
     def __init__(self, service: Service, body_type: type[calls.Call], admin: Keys) -> None:
         self.body_type = body_type
@@ -52,15 +52,15 @@ class _ControlEndpoint:
         try:
             if not self._admin.admit(scope):
                 raise HttpError(401, "the admin key is missing or wrong", "invalid_api_key")
-            call = await self._read(Request(scope, receive))
-            response = json_response(await call.run(self._service))
+            async with self._service.track(record_of(scope)) as request:
+                call = await self._read(request, Request(scope, receive))
+                response = json_response(await call.run(self._service))
         except Exception as failure:
             response = self._failure(scope, failure)
         await response(scope, receive, send)
 
-    async def _read(self, http: Request) -> calls.Call:
-        upload = OpenRequest(record_of(http.scope))
-        data = await self._service.uploads.read(upload, http.stream())
+    async def _read(self, request: OpenRequest, http: Request) -> calls.Call:
+        data = await self._service.uploads.read(request, http.stream())
         body = parse_json(bytes(data), "the body") if data.strip() else {}
         if not isinstance(body, dict):
             raise UserError("the body must be a JSON object")
@@ -70,13 +70,13 @@ class _ControlEndpoint:
 
     def _failure(self, scope: Scope, failure: Exception) -> Response:
         """In the shape of our other errors, and in SGLang's."""
-        refusal = self._service.client.status().refusal
-        if failure is refusal:
-            error = HttpError(409, str(refusal), "mixed_model")
+        if isinstance(failure, MixedModelError):  # not a 503, which a trainer would only retry
+            error = HttpError(409, str(failure), "mixed_model")
         else:
             error = as_http_error(failure)
         record_of(scope).fail(error)
-        if refusal not in (None, failure) and error.status != 401:
-            error.message += f"; {refusal}"
+        refusal = self._service.client.status().refusal
+        if refusal is not None and error.status not in (401, 409):
+            error.message += f"; {refusal}"  # so that the trainer knows what the failure left
         shapes = error.as_openai() | {"success": False, "message": error.message}
         return json_response(shapes, error.status)
