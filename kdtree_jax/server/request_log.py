@@ -50,7 +50,9 @@ class LogRequests:
 
     def __init__(self, app: ASGIApp, keys: Collection[str] = ()) -> None:
         self._app = app
-        self._keys = keys
+        # A key may also stand where an id, a route, a model's name or a field's should.
+        any_key = "|".join(map(re.escape, sorted(keys, key=len, reverse=True)))
+        self._keys = re.compile(rf"(?<![A-Za-z0-9])(?:{any_key})(?![A-Za-z0-9])") if keys else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = record_of(scope)
@@ -71,17 +73,16 @@ class LogRequests:
 
     def _line(self, scope: Scope, record: Record) -> str:
         facts = record.facts | {"total": time.monotonic() - record.arrival}
-        words = [record.id, scope["method"][:16], self._route(scope["path"]), str(record.status)]
+        words = [record.id, scope["method"][:16], _route(scope["path"]), str(record.status)]
         for name, value in facts.items():
             words.append(f"{name}={value:.3f}" if isinstance(value, float) else f"{name}={value}")
         if record.cause is not None:
             words.append(f'cause="{record.cause}"')
-        return " ".join(words)
+        line = " ".join(words)
+        return line if self._keys is None else self._keys.sub("...", line)
 
-    def _route(self, path: str) -> str:
-        """Some gateways put a key in the path, so only plain words are shown."""
-        words = path.split("/", _MOST_PATH_WORDS)
-        return "/".join(
-            word if _WORD_OF_A_ROUTE.fullmatch(word) and word not in self._keys else "..."
-            for word in words
-        )
+
+def _route(path: str) -> str:
+    """Some gateways put a key of their own in the path, so only plain words are shown."""
+    words = path.split("/", _MOST_PATH_WORDS)
+    return "/".join(word if _WORD_OF_A_ROUTE.fullmatch(word) else "..." for word in words)

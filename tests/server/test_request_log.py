@@ -83,6 +83,14 @@ def test_every_refusal_has_its_cause_and_probes_have_no_line(remote, line_of, ca
     assert "/health" not in caplog.text and "/metrics" not in caplog.text
 
 
+def test_a_key_in_the_wrong_place_stays_out_of_the_log(remote, line_of, caplog):
+    assert "404 " in line_of(PATH, {"model": "secret", "prompt": "a"})
+    assert "400 " in line_of(PATH, {"secret": 1, "prompt": "a"})
+    remote.ask("/version", headers={"x-api-key": "secret", "x-request-id": "another-17"})
+    wait_until(lambda: "...-17 GET /version 200" in caplog.text)
+    assert not re.search("secret|another", caplog.text)
+
+
 def _with_each_value_replaced(value, new):
     yield new
     if isinstance(value, dict):
@@ -137,12 +145,14 @@ def test_a_log_that_nobody_reads_blocks_nothing_and_counts_what_it_dropped(monke
     monkeypatch.setattr("kdtree_jax.cli.log._MOST_UNWRITTEN_LINES", 5)
     reader, writer = os.pipe()
     handler = BackgroundHandler(writer)
-    for _ in range(20):
-        handler.handle(logging.makeLogRecord({"msg": "." * 100_000}))
-    written = 20 - handler._dropped
+    more_than_a_pipe_holds = logging.makeLogRecord({"msg": "." * 2**21})
+    handler.handle(more_than_a_pipe_holds)
+    wait_until(handler._lines.empty)  # so the writer is stuck in that line
+    for _ in range(19):
+        handler.handle(logging.makeLogRecord({"msg": "..."}))
     with os.fdopen(reader) as pipe:
-        assert all(pipe.readline().endswith("...\n") for _ in range(written))
+        assert all(pipe.readline().endswith("...\n") for _ in range(6))
         handler.handle(logging.makeLogRecord({"msg": "last"}))
-        assert pipe.readline().startswith(f"{20 - written} lines were dropped")
-        assert written <= 6 and pipe.readline().endswith(" last\n")
+        assert pipe.readline().startswith("14 lines were dropped")
+        assert pipe.readline().endswith(" last\n")
     os.close(writer)
