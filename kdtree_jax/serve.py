@@ -176,10 +176,10 @@ def _serve(args: argparse.Namespace, options: ServerOptions) -> int:
 
 
 def _keys_in_the_environment() -> list[str]:
-    """Spaces part them. A variable that is set but blank gives an empty key, which is refused."""
-    # A script that was written for vLLM must not start an open server.
-    keys = os.environ.get("KDTREE_API_KEY", os.environ.get("VLLM_API_KEY") or None)
-    return [] if keys is None else keys.split() or [""]
+    if (keys := os.environ.get("KDTREE_API_KEY")) is not None:
+        return keys.split() or [""]  # a blank variable gives an empty key, which is refused
+    # A script that was written for vLLM must not start an open server. Its variable is one key.
+    return [key] if (key := os.environ.get("VLLM_API_KEY")) else []
 
 
 def _allow_many_connections() -> None:

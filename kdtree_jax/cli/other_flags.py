@@ -93,10 +93,10 @@ def _speculation(text: str) -> list[str]:
     config = Fields(given, "is wrong")
     model = config.string("model", "")
     method = config.string("method", "ngram" if model in ("ngram", "[ngram]") else "dflash")
-    if method not in ("dflash", "ngram"):
+    if method not in ("dflash", "dspark", "ngram"):
         raise UserError(
-            f"has the method {quote(method)}, and only dflash and ngram drafters load; for Kimi "
-            "K2.6, use --draft-model z-lab/Kimi-K2.6-DFlash"
+            f"has the method {quote(method)}, and only dflash, dspark and ngram drafters load; "
+            "for Kimi K2.6, use --draft-model z-lab/Kimi-K2.6-DFlash"
         )
     known = "method", "model", "revision", "num_speculative_tokens"
     if others := [key for key in given if key in config and key not in known]:
@@ -162,7 +162,6 @@ _TABLE: dict[str, Rule] = {
     "-q --quantization": _only("compressed-tensors", otherwise=_FROM_THE_MODEL),
     "--tokenizer-mode --generation-config --chat-template-content-format": _only("auto"),
     "--logprobs-mode": _only("raw_logprobs"),
-    "--scheduling-policy": _only("fcfs"),
     "--swap-space --cpu-offload-gb": _only(0),
     "-pp --pipeline-parallel-size --pp-size": _only(1, otherwise=_ALL_DEVICES),
     "-dp --data-parallel-size --dp --dp-size": _only(1, otherwise=_REPLICAS),
@@ -178,6 +177,7 @@ _TABLE: dict[str, Rule] = {
     "--headless --distributed-executor-backend": _use(_HOSTS),
     "--kv-transfer-config --disaggregation-mode": _none("a server prefills and decodes itself"),
     "--dcp-comm-backend": _none("a split cache always uses an all-to-all"),
+    "--scheduling-policy --schedule-policy": _none("each request gets an equal share of the slots"),
     "--admin-api-key": _use("--admin-key"),
     "--num-gpu-blocks-override --kv-cache-memory-bytes": _use("--max-cache-tokens"),
     "--mm-processor-cache-gb --mm-processor-cache-type": _none("the images' cache has one size"),

@@ -43,6 +43,7 @@ def parse(line):
             "--tree-budget auto -sc.method ngram -sc.num_speculative_tokens=3",
             "--draft-model ngram",
         ),
+        ("-sc.method dspark -sc.model c/d", "--draft-model c/d"),
         ("--api-key k --trust-remote-code a/b", "--model a/b --api-key k"),
     ],
 )
@@ -66,6 +67,7 @@ def test_vllms_flags_are_read_as_ours(theirs, ours):
         ("--max-num-seq 2", "did you mean --max-num-seqs"),
         ("--kv-cache-dtype fp8", "can only be auto"),
         ("--block-size 16", "can only be 64"),
+        ("--scheduling-policy fcfs", "equal share"),
         ("-dp 2", "behind a router"),
         ("--max-num-batched-tokens 512", "no counterpart below 2048"),
         ("--max-model-len 1.5", "whole number"),
@@ -156,6 +158,9 @@ def test_vllms_key_variable_closes_the_server_too(dry_run, scripted_folder):
     os.environ["VLLM_API_KEY"] = "open-sesame"
     report = dry_run(f"{scripted_folder} -tp 1")
     assert "API keys: 1" in report and "sesame" not in report
+    os.environ["VLLM_API_KEY"] = "open sesame"  # one key to vLLM, so neither word may be a key
+    with pytest.raises(UserError, match="with no space"):
+        dry_run(f"{scripted_folder} -tp 1")
 
 
 SHOWS_SWITCHES = "{{ messages[0].content }}\n{{ thinking }} {{ tone }}\n"
