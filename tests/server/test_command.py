@@ -5,12 +5,14 @@ import os
 import re
 import signal
 import sys
+import time
 from contextlib import ExitStack, nullcontext
 
 import pytest
 
 from kdtree_jax import bench, serve
 from kdtree_jax.errors import UserError
+from kdtree_jax.server import request_log
 from tests.support import commands
 from tests.support.servers import Remote, read, wait_until
 
@@ -158,6 +160,13 @@ def test_the_benchmark_runs_streams_and_mixed_traffic(scripted_folder, llm, monk
 def test_the_benchmark_turns_logging_and_metrics_on_and_off(
     scripted_folder, llm, monkeypatch, capsys
 ):
+    def is_on(level, ask=request_log._log.isEnabledFor):
+        """As on a busy machine, an unlogged run's requests end long after their replies."""
+        if not ask(level):
+            time.sleep(0.05)
+        return ask(level)
+
+    monkeypatch.setattr(request_log._log, "isEnabledFor", is_on)
     monkeypatch.setattr(llm._client, "close", lambda: None)
     monkeypatch.setattr("kdtree_jax.benchmarks.server.streams.EngineClient", lambda _: llm._client)
     model = "--model", scripted_folder, "--tensor-parallel-size", 1

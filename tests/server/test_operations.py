@@ -232,7 +232,7 @@ def test_the_server_ends_when_the_engine_dies(spare_client, monkeypatch):
         assert "has died: MemoryError" in service.health.problem
 
 
-def test_the_metrics_add_up(llm):
+def test_the_metrics_add_up(llm, slow_steps):
     llm.reset_prefix_cache()
     with serving(llm._client) as remote:
         for _ in range(2):

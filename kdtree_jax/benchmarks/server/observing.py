@@ -44,6 +44,8 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
             with _observed(server, handler) if observes else _unobserved(server):
                 start = _server_cpu_seconds()
                 rate = over_http(send, prompts, params, args.streams)
+                while server.server_state.tasks:  # a request is logged after its reply is sent
+                    time.sleep(0.001)
                 handler.flush()
                 cpu_seconds = _server_cpu_seconds() - start
             log.seek(0)
