@@ -95,8 +95,7 @@ def _meant(key: str, value: Any, ours: tuple[str, ...]) -> str | None:
 @lru_cache  # every entry of a file has much the same keys
 def _spelled_like(key: str, ours: tuple[str, ...]) -> str | None:
     exact = {_letters(other): meant for other, meant in _MEANT.items()}
-    # Data sets are full of `choices`, `choice_a` and the like.
-    spellings = {_letters(each): each for each in ours if each != "choice"}
+    spellings = {_letters(each): each for each in ours}
     close = difflib.get_close_matches(_letters(key), spellings, n=1, cutoff=0.82)
     return exact.get(_letters(key)) or (spellings[close[0]] if close else None)
 

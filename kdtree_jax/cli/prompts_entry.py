@@ -1,6 +1,7 @@
 """One record of a batch file: its prompt, its settings, and the fields that pass through."""
 
 import argparse
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -15,6 +16,8 @@ from kdtree_jax.fields import parse_json
 from kdtree_jax.text.grammar.response_format import schema_of
 
 SETTINGS = [field.name for field in fields(SamplingParams)]
+# Data sets have columns named `choice`, so an entry gives that setting under vLLM's names.
+_SETTING_KEYS = [name for name in SETTINGS if name != "choice"]
 PROMPT_TYPES = {"prompt": str, "messages": list, "prompt_ids": list}
 _CALL_OPTIONS = "tools", "tool_choice", "parallel_tool_calls"
 _CHAT_OPTIONS = *_CALL_OPTIONS, "chat_template_kwargs", "continue_final_message"
@@ -33,7 +36,7 @@ _CONSTRAINTS = "response_format", "structured_outputs", "guided_json", "guided_r
 KEYS = [
     *PROMPT_TYPES,
     "id",
-    *SETTINGS,
+    *_SETTING_KEYS,
     *_CHAT_OPTIONS,
     *_SYNONYMS,
     *("top_logprobs", "response_format", "structured_outputs"),
@@ -101,8 +104,11 @@ def make_entry(where: str, record: Any, defaults: SamplingParams) -> Entry:
             given["logprobs"] = alternatives
         extra = {key: value for key, value in record.items() if key not in KEYS}
         kinds = [key for key in PROMPT_TYPES if key in given]
-        ours = *SETTINGS, *_CHAT_OPTIONS, *_CONSTRAINTS, *([] if kinds else PROMPT_TYPES)
+        ours = *_SETTING_KEYS, *_CHAT_OPTIONS, *_CONSTRAINTS, *([] if kinds else PROMPT_TYPES)
         other_engines.refuse_near_misses(extra, ours)
+        if isinstance(extra.get("choice"), list):
+            advice = "to make the answer one of its items, name it guided_choice"
+            warnings.warn(f"an entry's choice only passes to the result; {advice}", stacklevel=1)
         if len(kinds) != 1:
             found = f"; it has {quote(list(extra))}" if extra and not kinds else ""
             raise UserError(f"give exactly one of {', '.join(PROMPT_TYPES)}{found}")

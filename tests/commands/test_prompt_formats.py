@@ -132,7 +132,6 @@ def test_a_near_miss_of_a_setting_is_an_error(key, read):
         {"thinking_budget": 5},
         {"add_generation_prompt": False},
         {"multi_modal_data": {"image": "a.png"}},
-        {"choice": "B"},
         {"structured_outputs": {"grammar": 'root ::= "a"'}},
         {"structured_output": {"regex": "a"}},
         {"grammar": 'root ::= "a"'},
@@ -169,11 +168,19 @@ def test_another_engines_name_for_our_setting_is_obeyed(field, settings, read):
 
 def test_other_fields_pass_through(read):
     names = "answer topic step speed prompt_id task_id idx type level source num_tokens"
-    names += " choices choice_a choice1 prompt_tokens thinking_tokens"
+    names += " choice choices choice_a choice1 prompt_tokens thinking_tokens"
     extra = dict.fromkeys(names.split(), 1) | {"notes": None, "thinking": "Hm", "grammar": 4}
-    extra |= {"options": {"A": "yes"}, "bad_words": [], "num_beams": 1.0}
+    extra |= {"options": {"choice": "A"}, "bad_words": [], "num_beams": 1.0}
     [entry] = read("a.jsonl", json.dumps({"prompt": "a", "best_of": 1} | extra))
     assert entry.labels == {"id": None, "extra": extra}
+
+
+def test_a_column_named_choice_is_data(read):
+    [entry] = read("a.csv", "prompt,Choice\na,02\n")
+    assert (entry.params, entry.extra) == (SamplingParams(), {"Choice": "02"})
+    with pytest.warns(UserWarning, match="name it guided_choice"):
+        [entry] = read("a.jsonl", json.dumps({"prompt": "a", "choice": ["yes", "no"]}))
+    assert (entry.params, entry.extra) == (SamplingParams(), {"choice": ["yes", "no"]})
 
 
 def test_openais_batch_requests(read):
