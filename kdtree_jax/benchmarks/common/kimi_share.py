@@ -11,6 +11,8 @@ from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.loading.locate import load_tokenizer
 
+CONTEXT = 262_144  # tokens
+
 
 def add_flags(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     add_mock_flag(parser)

@@ -18,7 +18,7 @@ from kdtree_jax.engine.delta import Delta
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError, require_int
 from kdtree_jax.runner.buckets import Batch
-from kdtree_jax.text.grammar.grammar import Grammar
+from kdtree_jax.text.grammar.grammar import ANYTHING
 
 # More items than fit in any output, so that a model with random weights cannot end early. It stays
 # in the first string that it can, under one mask. With enums the mask changes at every token, and
@@ -31,7 +31,6 @@ _SCHEMAS = {
         "maxLength": record_schema(maxLength=24),
     }.items()
 }
-_FREE_TEXT = Grammar('start: ""', starts_free=True)  # as in a chat with tools, before any call
 _PROMPT_IDS = list(range(48))  # on rank 0's slice of the embedding
 
 
@@ -49,7 +48,8 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     client = _load(args)
     inputs = client.config.inputs
     requests = {name: inputs.request(_PROMPT_IDS, each) for name, each in with_each.items()}
-    requests["free text"] = requests["none"]._replace(grammar=_FREE_TEXT)
+    # As in a chat with tools, before any call.
+    requests["free text"] = requests["none"]._replace(grammar=ANYTHING)
     bucket = client.config.buckets.batch_for(size)
     mode = client.config.buckets.mode_for([params])
     batches = [Batch(bucket, mode)]

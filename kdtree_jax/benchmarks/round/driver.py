@@ -16,6 +16,7 @@ from kdtree_jax.benchmarks.common import direct
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
+from kdtree_jax.engine.auto.tuner import UNAFFORDABLE
 from kdtree_jax.engine.request import Request
 from kdtree_jax.layers.cache import pages_for
 from kdtree_jax.runner.buckets import GPU_PREFILL_SIZES, Buckets, Mode, RoundSize
@@ -30,7 +31,6 @@ _UNTIMED_ROUNDS = 4
 _TIMED_ROUNDS = 24
 _PROMPT_REPEATS = 3
 _TOKEN_IDS = 1000  # all on rank 0's slice of the embedding
-_TOO_DEAR = 2.0  # tokens; no node brings more than one
 _SETTINGS: dict[Mode, dict[str, Any]] = {
     Mode.GREEDY: {},
     Mode.UNTRUNCATED: {"temperature": 1.0},
@@ -158,7 +158,7 @@ class Driver:
     def _send_round(self, job: Job, rows: list[Sequence]) -> Report:
         runner = self._runners[job.uses_drafter]
         size = self._size(job)
-        prices = [_TOO_DEAR * (node >= job.tokens) for node in range(size.tree.budget + 1)]
+        prices = [UNAFFORDABLE * (node >= job.tokens) for node in range(size.tree.budget + 1)]
         return runner.close_round(runner.open_round(rows, size, [prices] * len(rows)), job.mode)[0]
 
     def _time_rounds(self, job: Job, rows: list[Sequence]) -> Seconds:

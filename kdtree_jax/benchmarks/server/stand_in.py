@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from kdtree_jax.benchmarks.common import kimi_share
 from kdtree_jax.cli.model_flags import make_config
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.loading.locate import load_tokenizer, locate
 from kdtree_jax.text.files import TOKENIZER_FILES
 
-_KIMI_CONTEXT = 262_144
 _SHAPES = {
     "model_type": "llama",
     "num_hidden_layers": 1,
@@ -30,7 +30,7 @@ _SHAPES = {
 def stand_in(args: argparse.Namespace) -> Iterator[EngineConfig]:
     """Preparing a request takes the same work as for `--model`, whose weights are never read."""
     tokenizer = load_tokenizer(args.model)
-    context = args.max_model_len or _KIMI_CONTEXT
+    context = args.max_model_len or kimi_share.CONTEXT
     config = _SHAPES | {
         "vocab_size": tokenizer.vocab_size,
         "eos_token_id": tokenizer.eos_token_id,

@@ -13,11 +13,11 @@ from kdtree_jax.cli import process
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.runner.step import Needs
 
-_KIMI_CONTEXT = 262_144
-
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    kimi_share.add_flags(parser, max_model_len=_KIMI_CONTEXT, max_cache_tokens=_KIMI_CONTEXT)
+    kimi_share.add_flags(
+        parser, max_model_len=kimi_share.CONTEXT, max_cache_tokens=kimi_share.CONTEXT
+    )
     parser.add_argument("--tokenizer", metavar="FOLDER", help="its vocabulary is indexed too")
 
 

@@ -12,7 +12,7 @@ from kdtree_jax.runner.report import RoundOutcomes
 
 _SMOOTHING = 0.25  # the weight of a round in a running mean
 _LEAST_SAVING = 0.1  # of a round's time; where cutting every tree saves less, noise sets the price
-_UNAFFORDABLE = 2.0  # tokens; no node brings more than one
+UNAFFORDABLE = 2.0  # tokens; no node brings more than one
 
 
 class TreeChoice(NamedTuple):
@@ -56,7 +56,7 @@ class Tuner:
         if self._cost is None or not budget:
             return TreeChoice(budget)
         if self._cost.wants_a_trial():
-            return TreeChoice(budget, [[_UNAFFORDABLE] * (budget + 1)] * len(slots), trial=True)
+            return TreeChoice(budget, [[UNAFFORDABLE] * (budget + 1)] * len(slots), trial=True)
         return TreeChoice(budget, self._prices(self._cost, budget, slots))
 
     def learn(
