@@ -1,6 +1,7 @@
 """The errors that a user can fix, and the checks of values that raise them."""
 
 import math
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -42,6 +43,16 @@ def one_line(text: str, limit: int) -> str:
         text = f"{text[: limit // 2]}...{text[-(limit // 2) :]}"
     text = " ".join(text.splitlines())
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def message_of(error: BaseException) -> str:
+    """Its type, if it says nothing itself."""
+    return str(error) or type(error).__name__
+
+
+def is_unicode(text: str) -> bool:
+    """Whether it has no lone surrogate, which is half of a character."""
+    return text.isascii() or not re.search("[\ud800-\udfff]", text)
 
 
 def quote(value: Any) -> str:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kdtree_jax.engine.engine import Engine
 from kdtree_jax.engine.loop import EngineLoop
-from kdtree_jax.errors import MixedModelError, UserError, one_line, quote
+from kdtree_jax.errors import MixedModelError, UserError, message_of, one_line, quote
 from kdtree_jax.layers.parameter import named_parameters
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.loading.new_weights import Part, WeightSource, open_new_weights, refuse_rounding
@@ -75,7 +75,7 @@ class WeightUpdates:
         try:
             update = self.open(*arguments)
         except Exception as error:
-            problem = one_line(str(error) or type(error).__name__, 800)
+            problem = one_line(message_of(error), 800)
         problems = self._engine.hosts.gather(problem, self._engine.inbox.check)
         for process, problem in enumerate(problems):
             if problem is not None:
@@ -85,7 +85,7 @@ class WeightUpdates:
     def _replace(self, loop: EngineLoop, update: Update) -> str:
         readers = update.readers
         parts = {(model, part) for model, reader in readers.items() for part in reader.parts}
-        loop.scheduler.pool.evict_unused()
+        loop.forget_prefixes()
         mesh = loop.runner.weights.mesh
         started = False
         try:

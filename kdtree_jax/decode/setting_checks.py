@@ -1,12 +1,18 @@
 """Checks one setting of a request, and gives it in its one form. Every error names it."""
 
 import json
-import re
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from kdtree_jax.errors import UserError, python_scalar, quote, require_int, require_shallow
+from kdtree_jax.errors import (
+    UserError,
+    is_unicode,
+    python_scalar,
+    quote,
+    require_int,
+    require_shallow,
+)
 
 INT32_MAX = 2**31 - 1
 MAX_STOPS = 256
@@ -84,7 +90,7 @@ def require_logit_bias(value: Any) -> dict[int, float] | None:
 def require_regex(value: Any) -> str | None:
     if value is not None and not (isinstance(value, str) and value):
         raise UserError(f"regex must be a non-empty string, got {quote(value)}")
-    if value and re.search("[\ud800-\udfff]", value):
+    if value and not is_unicode(value):
         raise UserError(f"regex holds half of a character (a lone surrogate): {quote(value)}")
     return value
 
@@ -99,7 +105,7 @@ def require_choices(value: Any) -> tuple[str, ...] | None:
         raise UserError(
             f"choice has {size:,} characters, and the limit is {MAX_CHOICE_CHARACTERS:,}"
         )
-    if re.search("[\ud800-\udfff]", "".join(choices)):
+    if not all(map(is_unicode, choices)):
         raise UserError(f"choice holds half of a character (a lone surrogate): {quote(value)}")
     return tuple(map(str, choices))
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from kdtree_jax.errors import message_of
 from kdtree_jax.hosts.agreement import Decide
 from kdtree_jax.scheduler.sequence import Sequence
 from kdtree_jax.text.grammar.compiler import GrammarCompiler
@@ -88,4 +89,4 @@ class GrammarQueue:
 
 def _problem(future: Future[Matcher]) -> str | None:
     error = future.exception()
-    return None if error is None else str(error) or type(error).__name__
+    return None if error is None else message_of(error)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int32
 
+from kdtree_jax.errors import message_of
 from kdtree_jax.images.prompt_image import PromptImage
 from kdtree_jax.images.sizing import Patches
 from kdtree_jax.runner.model_runner import ModelRunner
@@ -87,7 +88,7 @@ class ImageFeed:
             self._loads[sequence, digest] = self._threads.submit(image.load)
         loads = [self._loads[sequence, image.digest] for image in images]
         done, running = wait(loads, _BRIEF_WAIT_SECONDS if new else 0)
-        errors = (str(e) or type(e).__name__ for load in done if (e := load.exception()))
+        errors = (message_of(e) for load in done if (e := load.exception()))
         return [not running, next(errors, None)]
 
     def _loaded(self, sequence: Sequence, image: PromptImage) -> Patches:

@@ -227,7 +227,6 @@ class ModelRunner:
             model: {name: w[...] for name, w in named_parameters(vars(self.weights)[model]).items()}
             for model in ("target", "drafter")
         }
-        self.image_rows.clear()
         self._set_weights(jax.eval_shape(lambda weights: weights, self.weights))
         try:
             yield arrays

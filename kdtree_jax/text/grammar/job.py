@@ -5,11 +5,10 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kdtree_jax.errors import UserError
+from kdtree_jax.errors import UserError, is_unicode
 from kdtree_jax.text.grammar import library
 from kdtree_jax.text.grammar.schema.document import Document
 from kdtree_jax.text.grammar.schema.lark import Lark
-from kdtree_jax.text.grammar.schema.scalars import is_unicode
 from kdtree_jax.text.grammar.schema.values import Values
 from kdtree_jax.text.grammar.schema.writer import Writer
 

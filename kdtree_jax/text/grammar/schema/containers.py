@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from kdtree_jax.errors import is_unicode
 from kdtree_jax.text.grammar.limits import MAX_KEY_PATTERNS
 from kdtree_jax.text.grammar.schema.branches import value_of
 from kdtree_jax.text.grammar.schema.document import Document, Node
 from kdtree_jax.text.grammar.schema.keywords import leave_out
-from kdtree_jax.text.grammar.schema.scalars import each, is_unicode
+from kdtree_jax.text.grammar.schema.scalars import each
 from kdtree_jax.text.grammar.schema.shapes import Array, Constants, Object, Shape, Text, Value
 from kdtree_jax.text.grammar.schema.strings import TooComplexError, fits, is_possible
 

@@ -5,6 +5,7 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from fractions import Fraction
 from typing import Any
 
+from kdtree_jax.errors import is_unicode
 from kdtree_jax.text.grammar import library
 from kdtree_jax.text.grammar.limits import MAX_BOUNDED_DIVISOR, MAX_DIVISOR
 from kdtree_jax.text.grammar.schema import strings
@@ -76,11 +77,6 @@ def _string_shape(
     except strings.TooComplexError as error:
         document.give_up(nodes[0].path, "pattern", f"with the string's other limits, {error}")
         return shape(Text(*lengths))
-
-
-def is_unicode(text: str) -> bool:
-    """Half a surrogate pair is not, and no grammar of ours can write it."""
-    return text.isascii() or not any("\ud800" <= each <= "\udfff" for each in text)
 
 
 def _number(nodes: Value) -> Number | None:
