@@ -6,18 +6,19 @@ from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.errors import UserError, require_int
 from kdtree_jax.inputs import InputProcessor
+from kdtree_jax.layers.cache import pages_for
 from kdtree_jax.layers.parameter import bytes_per_device, named_parameters
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.loading.device_memory import DeviceMemory
 from kdtree_jax.loading.memory_plan import MemoryPlan, Passes
 from kdtree_jax.options import Options
 from kdtree_jax.runner.all_reduce import plan_fast_all_reduce
-from kdtree_jax.runner.buckets import CPU_BUDGETS, Buckets, gpu_budgets
+from kdtree_jax.runner.buckets import CPU_BUDGETS, LONG_PASS, Buckets, gpu_budgets
 from kdtree_jax.runner.model_runner import ModelRunner
 from kdtree_jax.sharding import make_mesh
 from kdtree_jax.targets.protocol import Target
 
-# With fewer experts on a device, cutting a tree takes longer than reading them would.
+# With fewer experts on a device, reading them takes too little time to be worth avoiding.
 _LEAST_EXPERT_BYTES = 2**30
 
 
@@ -61,7 +62,8 @@ class EngineConfig:
             on_gpu=on_gpu,
             shards=blueprint.target.runtime.shards,
         )
-        if on_gpu and fixed is None and _cutting_trees_can_pay(blueprint.target):
+        bound_by_experts = on_gpu and _has_large_experts(blueprint.target)
+        if bound_by_experts and fixed is None:
             buckets = replace(buckets, expert_share=config.expert_share)
         if blueprint.images is not None:
             buckets = buckets.with_images(blueprint.images.sizing.most_tokens)
@@ -76,8 +78,13 @@ class EngineConfig:
                 round_nodes=sum(size.nodes for size in buckets.round_sizes),
                 image_tokens=max(buckets.image_tokens, default=0),
                 image_rows=buckets.image_rows,
+                long=LONG_PASS,
             ),
         )
+        if bound_by_experts and plan.pages >= pages_for(LONG_PASS):
+            plan = plan.with_long_pass(may_shrink=max_cache_tokens is None)
+        if plan.has_long_pass:
+            buckets = buckets.with_long_pass()
         if not options.capture_collectives:  # a graph cannot capture XLA's all-reduce kernel
             fast = plan_fast_all_reduce(blueprint, buckets, memory)
             buckets = replace(buckets, fast_all_reduce=tuple(fast))
@@ -107,6 +114,6 @@ class EngineConfig:
         return InputProcessor(self.blueprint, self.plan.max_model_len)
 
 
-def _cutting_trees_can_pay(target: Target) -> bool:
+def _has_large_experts(target: Target) -> bool:
     experts = [weight for weight in named_parameters(target).values() if "experts" in weight.axes]
     return bytes_per_device(experts, target.runtime.shards) >= _LEAST_EXPERT_BYTES

@@ -78,7 +78,7 @@ def _context(text: str) -> list[str]:
 
 def _pass_limit(text: str) -> list[str]:
     if _size(text) < (ours := GPU_PREFILL_SIZES[-1]):
-        raise UserError(f"has no counterpart below {ours}, the most tokens in a prefill pass")
+        raise UserError(f"has no counterpart below {ours}, the most that a stream waits for")
     return []
 
 
@@ -204,7 +204,7 @@ _TABLE: dict[str, Rule] = {
     "--speculative-num-draft-tokens --speculative-num-steps": _use("--tree-budget"),
     "--speculative-eagle-topk": _use("--draft-topk"),
     "--watchdog-timeout": _use("--stall-seconds"),
-    "--chunked-prefill-size": _none(f"a prefill pass has up to {GPU_PREFILL_SIZES[-1]} tokens"),
+    "--chunked-prefill-size": _none("the engine sizes each prefill pass itself"),
     "--disable-cuda-graph --cuda-graph-max-bs --enable-torch-compile": _GRAPHS,
 }
 RULES = {flag: rule for flags, rule in _TABLE.items() for flag in flags.split()}

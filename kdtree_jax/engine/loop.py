@@ -30,6 +30,7 @@ from kdtree_jax.images.prompt_image import PromptImage
 from kdtree_jax.runner.buckets import Batch, Mode
 from kdtree_jax.runner.model_runner import ModelRunner
 from kdtree_jax.runner.report import read_outcomes, read_rows
+from kdtree_jax.scheduler.pass_budget import PassBudget
 from kdtree_jax.scheduler.plan import StepPlan
 from kdtree_jax.scheduler.scheduler import Scheduler
 from kdtree_jax.scheduler.sequence import Sequence
@@ -131,10 +132,11 @@ class EngineLoop:
 
     def _new_scheduler(self) -> Scheduler:
         buckets = self.runner.buckets
+        expands = self.runner.weights.target.expands_prompts()
         return Scheduler(
             slots=buckets.max_num_seqs,
             pages=self.runner.pages,
-            tiles_a_step=buckets.prefill_tiles[-1],
+            budget=PassBudget(buckets.usual_tiles, buckets.long_tiles, expands),
             round_tokens=buckets.shapes[-1].longest_path,
             lookahead=2 * buckets.shapes[-1].longest_path,  # the round in flight, and the next
             has_pixels=self.image_feed.is_ready,

@@ -62,6 +62,12 @@ class MLAConfig:
         scale = (self.plain_dim + self.rotary_dim) ** -0.5 * self.rope.mla_score_factor
         return Geometry.latent(self.kv_rank + self.rotary_dim, self.kv_rank, scale)
 
+    def can_expand(self, runtime: Runtime, tiles: int = 0) -> bool:
+        """Whether expanded attention's kernels take a prefill pass of so many tiles."""
+        sizes = self.kv_rank, self.plain_dim, self.rotary_dim, self.value_dim
+        unsupported = expanded.why_unsupported(runtime.dtype, tiles, sizes)
+        return not runtime.splits_cache and may_use_mosaic(runtime.kernel_backend, unsupported)
+
 
 class MLA(nnx.Module):
     """Devices split the heads. The latent is common to all heads, so each caches all of it,
@@ -167,9 +173,7 @@ class MLA(nnx.Module):
         tiles = len(metadata.lengths)
         if metadata.write_counts is None or tiles < expanded.LEAST_TILES:
             return None
-        sizes = config.kv_rank, config.plain_dim, config.rotary_dim, config.value_dim
-        unsupported = expanded.why_unsupported(self.runtime.dtype, tiles, sizes)
-        if not may_use_mosaic(self.runtime.kernel_backend, unsupported):
+        if not config.can_expand(self.runtime, tiles):
             return None
         context = metadata.page_table, metadata.lengths, metadata.write_counts
         return expanded.longest_prompt(*context, heads * (config.plain_dim + config.value_dim))

@@ -22,6 +22,7 @@ _CPU_CACHE_BYTES = 2**30
 _VECTORS_PER_TOKEN = 12
 # The logits and two of the sampler's arrays. Prefill has none, but its mask is about that large.
 _LOGIT_COPIES = 3
+_SPARE_CACHE = 0.05  # the share of the cache that the long pass may take
 
 
 class Passes(NamedTuple):
@@ -31,6 +32,7 @@ class Passes(NamedTuple):
     round_nodes: int  # in all sizes of round together; each keeps its verify pass's results
     image_tokens: int = 0  # the most that the vision tower encodes at once
     image_rows: int = 0  # in the table of images' embeddings
+    long: int = 0  # tokens in a longer prefill pass, which is used only if there is room
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Footprint:
     workspace: int  # an estimate of XLA's temporary buffers
     layouts: tuple[CacheLayout, CacheLayout]
     images: int = 0  # the table of their embeddings
+    long_pass: int = 0  # the workspace that it would add
 
     @classmethod
     def of(cls, blueprint: Blueprint, passes: Passes, **changes: Any) -> "Footprint":
@@ -57,14 +60,15 @@ class Footprint:
         target_bytes = bytes_per_device(target, shards)
         layouts = cache_layouts(target, drafter)
         entries = sum(layout.entry_bytes(shards) for layout in layouts)
-        activations = 4 * (
-            _LOGIT_COPIES * config.vocab_size // shards + _VECTORS_PER_TOKEN * config.hidden_size
-        )
-        workspace = passes.largest * (activations + entries)
+        in_layers = 4 * _VECTORS_PER_TOKEN * config.hidden_size + entries
+        logits = 4 * (_LOGIT_COPIES * config.vocab_size // shards)
+        workspace = passes.largest * (in_layers + logits)
         workspace += target.attention_workspace(passes.largest)
         if config.vision is not None:  # the tower runs between passes, in the same memory
             tower = vision.workspace_bytes(config.vision, runtime.dtype, passes.image_tokens)
             workspace = max(workspace, tower)
+        long_workspace = passes.long * in_layers + target.attention_workspace(passes.long)
+        long_pass = max(long_workspace - workspace, 0)
         # The share of the weights stands for unpacked experts and the allocator's holes.
         workspace += target_bytes // 100
         states = 1 + (0 if drafter is None else len(drafter.tap_ids))
@@ -73,7 +77,7 @@ class Footprint:
         workspace += passes.round_nodes * (entries + states * state_bytes + masks)
         drafter_bytes = bytes_per_device(drafter, shards)
         images = passes.image_rows * state_bytes
-        return cls(shards, target_bytes, drafter_bytes, workspace, layouts, images)
+        return cls(shards, target_bytes, drafter_bytes, workspace, layouts, images, long_pass)
 
     @property
     def per_token(self) -> int:
@@ -103,6 +107,7 @@ class MemoryPlan:
     pages: int
     other_way: Footprint | None  # with `context_parallel` switched, where that changes anything
     scratch: int = 0  # that all-reduces over NVLink keep, outside JAX's pool
+    has_long_pass: bool = False
 
     @classmethod
     def make(
@@ -133,13 +138,23 @@ class MemoryPlan:
         pages = min(pages, max_num_seqs * pages_for(max_model_len))
         return cls(memory, footprint, max_model_len, pages, other_way)
 
+    def with_long_pass(self, *, may_shrink: bool) -> "MemoryPlan":
+        """Unchanged, unless that leaves the whole context and nearly all of the cache."""
+        long_pass = self.footprint.long_pass
+        pages = min(self.pages, self.footprint.pages_within(self.memory.limit - long_pass))
+        least = (1 - _SPARE_CACHE) * self.pages if may_shrink else self.pages
+        if pages < max(least, pages_for(self.max_model_len)):
+            return self
+        return replace(self, pages=pages, has_long_pass=True)
+
     @property
     def cache_bytes(self) -> int:
         return self.footprint.cache_bytes(self.pages)
 
     @property
     def total_bytes(self) -> int:
-        return self.footprint.without_cache + self.cache_bytes
+        long_pass = self.footprint.long_pass if self.has_long_pass else 0
+        return self.footprint.without_cache + long_pass + self.cache_bytes
 
     def describe(self) -> str:
         footprint = self.footprint
@@ -152,6 +167,7 @@ class MemoryPlan:
             ("cache", self.cache_bytes, cache),
             *([("image embeddings", footprint.images, "")] if footprint.images else []),
             ("workspace", footprint.workspace, "estimated"),
+            *([("long prefill", footprint.long_pass, "estimated")] if self.has_long_pass else []),
             ("total", self.total_bytes, ""),
             ("limit", self.memory.limit, share),
         ]

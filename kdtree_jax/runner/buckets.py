@@ -13,14 +13,15 @@ from pallas_kernels.attention.geometry import PAGE_SIZE
 
 # What `auto` chooses from on a CPU, which pays for every node and compiles slowly.
 CPU_BUDGETS = 0, 7
-# Tokens in a prefill pass. The largest bounds how long a prompt can pause a stream. On a GPU
-# a pass of any size reads nearly every expert, so it takes that many to keep the card busy.
+# Tokens in a prefill pass. On a GPU a pass of any size reads nearly every expert, so it takes that
+# many to keep the card busy.
 GPU_PREFILL_SIZES = 128, 512, 1024, 2048
 CPU_PREFILL_SIZES = (128,)
+LONG_PASS = 8192  # only for when no stream would have to wait for it
 # An image's tokens, below the largest: an icon, and screens of 1280 x 720 and 1920 x 1080.
 IMAGE_SIZES = 256, 1280, 2816
 # A larger round is bound by arithmetic, so doubling its trees cannot pay.
-_MOST_USEFUL_NODES = 1024
+_MOST_USEFUL_NODES = 256
 # Tensor cores take 8 tokens at a time, so plain rounds of 2 and 4 are not worth their programs.
 _GPU_TOKEN_TILE = 8
 
@@ -81,6 +82,7 @@ class Buckets:
     fast_all_reduce: tuple[RoundSize, ...] = ()  # the rounds that use XLA's own kernel, not NCCL
     token_tile: int = 1  # a plain round of several rows is padded to at least this many
     image_tokens: tuple[int, ...] = ()  # that the vision tower encodes at once, rising
+    long_tiles: int = 0  # of the long pass, which is the last of `prefill_tiles`; 0 without one
 
     @classmethod
     def make(
@@ -93,6 +95,10 @@ class Buckets:
         tile = _GPU_TOKEN_TILE if on_gpu else 1
         return cls(tuple(sorted(shapes)), tuple(tiles), max_num_seqs, modes=modes, token_tile=tile)
 
+    def with_long_pass(self) -> "Buckets":
+        tiles = pages_for(LONG_PASS)
+        return replace(self, prefill_tiles=(*self.prefill_tiles, tiles), long_tiles=tiles)
+
     def with_images(self, most_tokens: int) -> "Buckets":
         largest = pages_for(most_tokens) * PAGE_SIZE
         return replace(self, image_tokens=(*(n for n in IMAGE_SIZES if n < largest), largest))
@@ -102,7 +108,7 @@ class Buckets:
         """In the table of images' embeddings."""
         if not self.image_tokens:
             return 0
-        return rows_needed(self.prefill_tiles[-1] * PAGE_SIZE, self.image_tokens[-1])
+        return rows_needed(self.usual_tiles * PAGE_SIZE, self.image_tokens[-1])
 
     @property
     def batch_sizes(self) -> list[int]:
@@ -113,9 +119,14 @@ class Buckets:
         return sorted({size for rows in self.batch_sizes for size in self.round_sizes_for(rows)})
 
     @property
+    def usual_tiles(self) -> int:
+        """In the largest prefill pass besides the long one."""
+        return self.prefill_tiles[-2 if self.long_tiles else -1]
+
+    @property
     def tokens_a_pass(self) -> int:
-        """The most that the target ever runs at once."""
-        return max(self.prefill_tiles[-1] * PAGE_SIZE, *(size.nodes for size in self.round_sizes))
+        """The most that the target runs at once, outside the long pass."""
+        return max(self.usual_tiles * PAGE_SIZE, *(size.nodes for size in self.round_sizes))
 
     def batch_for(self, rows: int) -> int:
         return min(1 << max(rows - 1, 0).bit_length(), self.max_num_seqs)

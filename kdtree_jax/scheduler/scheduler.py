@@ -7,10 +7,12 @@ and may get a new owner while a step that uses it is still on its way.
 from bisect import insort
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count
 from operator import attrgetter
 
 from kdtree_jax.scheduler.pages import PagePool
+from kdtree_jax.scheduler.pass_budget import PassBudget
 from kdtree_jax.scheduler.plan import Start, StepPlan, Tile
 from kdtree_jax.scheduler.sequence import Sequence
 from pallas_kernels.attention.geometry import PAGE_SIZE
@@ -20,7 +22,6 @@ class Scheduler:
     """The free pages always cover every running sequence's prefill and its next round.
 
     Args:
-        tiles_a_step: the prefill budget, in pages.
         round_tokens: the most that one round adds to a sequence.
         lookahead: the most that the steps in flight and the next one add.
         has_pixels: says whether the images in a page are at hand, so that it can be computed.
@@ -31,7 +32,7 @@ class Scheduler:
         *,
         slots: int,
         pages: int,
-        tiles_a_step: int,
+        budget: PassBudget,
         round_tokens: int,
         lookahead: int,
         has_pixels: Callable[[Tile], bool] = lambda _: True,
@@ -40,7 +41,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.waiting: dict[int, deque[Sequence]] = {}  # by caller, oldest first
         self._free_slots = list(reversed(range(slots)))
-        self._tiles_a_step = tiles_a_step
+        self._budget = budget
         self._round_tokens = round_tokens
         self._lookahead = lookahead
         self._has_pixels = has_pixels
@@ -116,13 +117,19 @@ class Scheduler:
         """Half of the budget goes to the oldest prompt, and the rest to the shortest ones."""
         last_tiles: dict[bytes, int] = {}
         prefilling = [sequence for sequence in self.running if not sequence.decoding]
-        for oldest in prefilling[:1]:
-            self._prefill(oldest, plan, max(self._tiles_a_step // 2, 1), last_tiles)
+        if not prefilling:
+            return
+        budget = self._budget.for_step(prefilling, streams=len(self._streams()))
+        self._prefill(prefilling[0], plan, partial(budget.allows, share=0.5), last_tiles)
         for sequence in sorted(prefilling, key=lambda each: each.last_page - len(each.pages)):
-            self._prefill(sequence, plan, self._tiles_a_step, last_tiles)
+            self._prefill(sequence, plan, partial(budget.allows, share=1), last_tiles)
 
     def _prefill(
-        self, sequence: Sequence, plan: StepPlan, budget: int, last_tiles: dict[bytes, int]
+        self,
+        sequence: Sequence,
+        plan: StepPlan,
+        allows: Callable[[list[Tile]], bool],
+        last_tiles: dict[bytes, int],
     ) -> None:
         """Looks for each page just before computing it, so a shared prefix is computed once.
 
@@ -134,11 +141,12 @@ class Scheduler:
             last = page == sequence.last_page
             may_share = last and not sequence.tokens_to_score(page)
             tile = last_tiles.get(sequence.page_hash(page)) if may_share else None
+            new = Tile(sequence, page)
             if tile is not None:
                 self._count_cached(sequence, len(sequence.page_tokens(page)))
-            elif len(plan.tiles) < budget and self._has_pixels(Tile(sequence, page)):
+            elif allows([*plan.tiles, new]) and self._has_pixels(new):
                 tile = len(plan.tiles)
-                plan.tiles.append(Tile(sequence, page))
+                plan.tiles.append(new)
             else:
                 return
             sequence.pages.append(self.pool.allocate())
@@ -152,17 +160,17 @@ class Scheduler:
     def _plan_decode(self, plan: StepPlan) -> None:
         """Grants pages for the steps in flight too, if there are enough for all. Otherwise a row
         that runs ahead of its pages waits on the device until the host has caught up."""
-        plan.decodes = [
-            sequence
-            for sequence in self.running
-            if sequence.decoding and sequence.passes_in_flight < sequence.tokens_left
-        ]
+        plan.decodes = self._streams()
         for sequence in plan.decodes:
             self._grant(sequence, sequence.pages_lacking(self._round_tokens))
         wanted = [sequence.pages_lacking(self._lookahead) for sequence in plan.decodes]
         if any(wanted) and sum(wanted) <= self._spare_pages():
             for sequence, pages in zip(plan.decodes, wanted, strict=True):
                 self._grant(sequence, pages)
+
+    def _streams(self) -> list[Sequence]:
+        """The sequences that are past their prefill, and may outlast their passes in flight."""
+        return [s for s in self.running if s.decoding and s.passes_in_flight < s.tokens_left]
 
     def _grant(self, sequence: Sequence, pages: int) -> None:
         for _ in range(pages):

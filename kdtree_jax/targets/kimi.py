@@ -191,6 +191,9 @@ class Kimi(nnx.Module):
             tokens * attention.heads, attention.geometry, self.runtime
         )
 
+    def expands_prompts(self) -> bool:
+        return self.config.attention.can_expand(self.runtime)
+
     def kernel_backends(self) -> dict[str, str]:
         op = "verify_attention"
         config = self.config

@@ -170,6 +170,9 @@ class Llama(nnx.Module):
     def attention_workspace(self, tokens: int) -> int:
         return 0
 
+    def expands_prompts(self) -> bool:
+        return False
+
     def kernel_backends(self) -> dict[str, str]:
         # Named for its stage, since a drafter's grouped_attention may take another back end.
         return self.config.attention.kernel_backend("verify_attention", self.runtime)

@@ -91,6 +91,9 @@ class Target(Protocol):
     def attention_workspace(self, tokens: int) -> int:
         """Bytes on a device that attention needs in such a pass, beyond a layer's activations."""
 
+    def expands_prompts(self) -> bool:
+        """Whether a prefill pass may expand a prompt's keys and values, which is faster."""
+
     def kernel_backends(self) -> dict[str, str]:
         """The back end of each op that the model calls."""
 

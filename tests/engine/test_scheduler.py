@@ -7,6 +7,7 @@ from collections import Counter, deque
 import pytest
 
 from kdtree_jax import SamplingParams
+from kdtree_jax.scheduler.pass_budget import PassBudget
 from kdtree_jax.scheduler.scheduler import Scheduler
 from kdtree_jax.scheduler.sequence import Sequence
 
@@ -15,7 +16,7 @@ PAGE, CONTEXT, ROUND = 64, 400, 8
 
 def scheduler_of(slots=4, pages=20, tiles=4):
     return Scheduler(
-        slots=slots, pages=pages, tiles_a_step=tiles, round_tokens=ROUND, lookahead=4 * ROUND
+        slots=slots, pages=pages, budget=PassBudget(tiles), round_tokens=ROUND, lookahead=4 * ROUND
     )
 
 

@@ -7,6 +7,7 @@ import pytest
 from kdtree_jax import SamplingParams
 from kdtree_jax.images.prompt_image import PromptImage, place_images
 from kdtree_jax.scheduler.image_rows import NO_ROW, ImageRows, rows_needed
+from kdtree_jax.scheduler.pass_budget import PassBudget
 from kdtree_jax.scheduler.scheduler import Scheduler
 from kdtree_jax.scheduler.sequence import Sequence
 
@@ -35,7 +36,7 @@ def test_every_token_of_a_pass_finds_its_own_images_row(seed):
         return rng.random() < 0.8
 
     sizes = {"slots": 6, "pages": 150, "round_tokens": 1, "lookahead": 2}
-    scheduler = Scheduler(tiles_a_step=TILES, has_pixels=has_pixels, **sizes)
+    scheduler = Scheduler(budget=PassBudget(TILES), has_pixels=has_pixels, **sizes)
     for caller in range(60):
         scheduler.add(random_sequence(rng, caller))
     while not scheduler.idle:

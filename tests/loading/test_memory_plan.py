@@ -77,7 +77,9 @@ def test_a_split_cache_holds_several_full_contexts(card, tokens):
     assert split.pages * 64 >= 4 * 262_144
     assert split.total_bytes <= split.memory.limit
     assert f"With --context-parallel, {split.pages * 64:,} would fit" in whole.describe()
-    assert f"Without --context-parallel, {whole.pages * 64:,} would fit" in split.describe()
+    fit = whole.footprint.pages_within(whole.memory.limit) * 64
+    assert f"Without --context-parallel, {fit:,} would fit" in split.describe()
+    assert kimi_plan(card, max_cache_tokens=fit).pages * 64 == fit
 
 
 @pytest.mark.parametrize("card", ["h200", "b200"])
@@ -90,6 +92,25 @@ def test_the_default_servers_all_reduce_scratch_fits_outside_the_pool(card):
     assert 3e9 < config.plan.scratch <= 4e9 < config.plan.memory.outside_the_pool
     assert "all-reduces keep up to 3.69 GB" in config.plan.describe()
     assert len(config.buckets.round_sizes) + len(config.buckets.prefill_tiles) <= 24
+
+
+@pytest.mark.parametrize(
+    ("card", "options", "long_tiles"),
+    [
+        ("h200", {}, 128),
+        ("h200", {"max_cache_tokens": 780_000}, 0),
+        ("rtx-pro-6000", {}, 0),
+        ("rtx-pro-6000", {"context_parallel": True}, 0),
+        ("rtx-pro-6000", {"max_model_len": 16_384, "max_num_seqs": 4}, 128),
+    ],
+)
+def test_only_a_card_with_room_to_spare_gets_the_long_pass(card, options, long_tiles):
+    device_memory.raise_memory_fraction()
+    options = Options(**KIMI, tensor_parallel_size=8, **options)
+    config = EngineConfig.make(options, memory=DeviceMemory.named(card))
+    assert config.buckets.long_tiles == long_tiles
+    assert ("long prefill" in config.plan.describe()) == bool(long_tiles)
+    assert config.plan.total_bytes <= config.plan.memory.limit
 
 
 def test_without_room_outside_the_pool_or_under_capture_all_rounds_use_nccl(monkeypatch):

@@ -1,0 +1,61 @@
+"""How much one prefill pass may compute.
+
+Every stream pauses for a pass, so its time is bounded while any runs. Otherwise a pass may be far
+longer, which reads the experts and expands a prompt's context less often.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from kdtree_jax.scheduler.plan import Tile
+from kdtree_jax.scheduler.sequence import Sequence
+
+# Microseconds on an H200, for Kimi's share of eight. All hosts must make the same plan, so these
+# are fixed, and only their ratios matter on another card or model.
+_MOST_TIME = 88_000  # besides reading the weights, which any pass does
+_A_TILE = 1500  # without attention
+# For each page of context:
+_ABSORBED = 9.5  # a tile attends to it
+_EXPANSION = 16.0  # it is expanded
+_EXPANDED = 2.0  # a tile attends to it after that
+
+_LEAST_FILL = 0.75  # padding costs time too, so an emptier long pass loses to several short ones
+
+
+@dataclass(frozen=True)
+class PassBudget:
+    tiles: int
+    long_tiles: int = 0  # of the long pass, if there is one
+    expands: bool = False  # whether a pass expands its longest prompt's keys and values
+    timed: bool = False  # whether a stream waits for the pass
+
+    def for_step(self, prefilling: list[Sequence], streams: int) -> "PassBudget":
+        if streams:
+            return PassBudget(self.tiles, expands=self.expands, timed=True)
+        return PassBudget(self.long_tiles if self._fill_a_long_pass(prefilling) else self.tiles)
+
+    def allows(self, tiles: list[Tile], share: float) -> bool:
+        """Whether they take at most this share of the budget. One tile always may."""
+        if len(tiles) == 1:
+            return True
+        in_time = not self.timed or self._time(tiles) <= share * _MOST_TIME
+        return in_time and len(tiles) <= share * self.tiles
+
+    def _fill_a_long_pass(self, prefilling: list[Sequence]) -> bool:
+        pending = set()  # by hash, since a page that prompts share is computed once
+        for sequence in prefilling:
+            for page in range(len(sequence.pages), sequence.last_page + 1)[: self.long_tiles]:
+                if sequence.page_images(page):
+                    return False  # the table of their embeddings is sized for a usual pass
+                pending.add(sequence.page_hash(page))
+        return len(pending) > _LEAST_FILL * self.long_tiles
+
+    def _time(self, tiles: list[Tile]) -> float:
+        pages_read = Counter[Sequence]()
+        for sequence, page in tiles:
+            pages_read[sequence] += page
+        time = _A_TILE * len(tiles) + _ABSORBED * pages_read.total()
+        if self.expands:
+            longest, pages = max(tiles, key=lambda tile: tile.page)
+            time -= max((_ABSORBED - _EXPANDED) * pages_read[longest] - _EXPANSION * pages, 0)
+        return time
