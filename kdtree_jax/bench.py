@@ -16,6 +16,7 @@ from kdtree_jax.benchmarks import (
     kernels,
     memory,
     overlap,
+    peer,
     pretrained,
     requests,
     server,
@@ -41,7 +42,7 @@ _ON_A_MODEL = {
     "memory": memory,
     "overlap": overlap,
 }
-_ON_THEIR_OWN = {"kernels": kernels}
+_ON_THEIR_OWN = {"kernels": kernels, "peer": peer}
 _NARROWEST_COLUMN = 9
 
 

@@ -72,10 +72,11 @@ def test_one_module_reaches_into_jaxs_private_ones():
 
 
 def test_the_product_imports_no_reference_or_oracle():
-    # These time transformers and torch.
+    # These time transformers, torch and vLLM.
     baselines = {
         ("benchmarks", "common", "transformers_baseline"),
         ("benchmarks", "kernels", "__init__"),
+        ("benchmarks", "peer", "vllm_engine"),
     }
     used = {name[0] for inside, name in imports("kdtree_jax") if inside not in baselines}
     assert used.isdisjoint({"ref", "tests", "torch", "transformers", "dflash", "speculators"})
