@@ -44,7 +44,7 @@ def test_an_engine_that_dies_is_reported():
 def test_our_engine_prefills_samples_and_takes_turns(toy_target, monkeypatch):
     for name, value in {"_TOKEN_IDS": range(10, 50), "_GROUP": 2, "_TURN_OUT": 6}.items():
         monkeypatch.setattr(cases, name, value)
-    setup = Setup(str(toy_target), "ngram", 0, 4096, max_model_len=128, max_num_seqs=2)
+    setup = Setup(str(toy_target), "ngram", 0, 4096, max_model_len=256, max_num_seqs=2)
     with EngineProcess(peer.our_command(), setup) as engine:
         assert engine.wait_until_ready().startswith("kdtree-jax")
         work = cases.Cases(engine, 0, shrink=1024)

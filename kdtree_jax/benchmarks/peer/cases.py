@@ -43,9 +43,8 @@ class Cases:
         for name, settings in ("greedy", GREEDY), ("sampled", SAMPLED):
             for batch in 1, 8, 32:
                 yield self._round(f"{kind}, {name}: batch {batch}, 4k", prompts[:batch], settings)
-        yield self._round(
-            f"{kind}, greedy: batch 1, 64k", self._cached([self._text(_LONG)]), GREEDY
-        )
+        prompts = self._cached([self._text(_LONG)])
+        yield self._round(f"{kind}, greedy: batch 1, 64k", prompts, GREEDY)
 
     def prefill(self) -> Iterator[Figure]:
         for tokens in 512, 8192:

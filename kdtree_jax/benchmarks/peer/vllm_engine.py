@@ -48,9 +48,8 @@ def main() -> None:
             case {"requests": requests}:
                 started = time.monotonic()
                 for ids, *rest in requests:
-                    engine.add_request(
-                        str(next(numbers)), {"prompt_token_ids": ids}, _params(*rest)
-                    )
+                    prompt = {"prompt_token_ids": ids}
+                    engine.add_request(str(next(numbers)), prompt, _params(*rest))
                 say(started=started)
             case {"experts_of": tokens}:
                 say(experts=len(set(routing[:tokens].flatten().tolist())))
