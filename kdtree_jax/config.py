@@ -11,6 +11,7 @@ from kdtree_jax.layers.parameter import bytes_per_device, named_parameters
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.loading.device_memory import DeviceMemory
 from kdtree_jax.loading.memory_plan import MemoryPlan, Passes
+from kdtree_jax.loading.offload_plan import OffloadPlan
 from kdtree_jax.options import Options
 from kdtree_jax.runner.all_reduce import plan_fast_all_reduce
 from kdtree_jax.runner.buckets import CPU_BUDGETS, LONG_PASS, Buckets, gpu_budgets
@@ -48,6 +49,7 @@ class EngineConfig:
                 f"max_cache_tokens ({max_cache_tokens}) must be at least max_model_len "
                 f"({max_model_len}), so that the longest request fits"
             )
+        is_here = memory is None
         if memory is None:
             blueprint.kernel_backends()  # a back end that cannot run should not cost a download
             memory = DeviceMemory.here(make_mesh(blueprint.target.runtime.shards).size)
@@ -67,6 +69,12 @@ class EngineConfig:
             buckets = replace(buckets, expert_share=config.expert_share)
         if blueprint.images is not None:
             buckets = buckets.with_images(blueprint.images.sizing.most_tokens)
+        offloading = None
+        if size := options.kv_offloading_size:
+            tiles = buckets.usual_tiles
+            offloading = OffloadPlan.make(size, blueprint, pass_pages=tiles, on_gpu=on_gpu)
+            if is_here:
+                offloading.require_room()
         plan = MemoryPlan.make(
             blueprint,
             memory,
@@ -79,6 +87,7 @@ class EngineConfig:
                 image_tokens=max(buckets.image_tokens, default=0),
                 image_rows=buckets.image_rows,
                 long=LONG_PASS,
+                offloading=offloading,
             ),
         )
         if bound_by_experts and plan.pages >= pages_for(LONG_PASS):
@@ -107,6 +116,7 @@ class EngineConfig:
             with_trees=with_trees,
             capture_collectives=self.capture_collectives,
             grammars=self.blueprint.grammars,
+            offloading=self.plan.offloading,
         )
 
     @property

@@ -10,7 +10,15 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
 from typing import Any, NamedTuple
 
-from kdtree_jax.errors import require_bool, require_choice, require_int, require_positive
+from kdtree_jax.errors import (
+    UserError,
+    python_scalar,
+    quote,
+    require_bool,
+    require_choice,
+    require_int,
+    require_positive,
+)
 from pallas_kernels.backends import BACKENDS, Backend
 from pallas_kernels.tree_build.frontier import MAX_BUDGET
 
@@ -46,6 +54,13 @@ def _at_least(low: int) -> Kind:
 
 def _one_of(*choices: str) -> Kind:
     return Kind(str, partial(require_choice, choices=choices), choices)
+
+
+def _check_size(name: str, value: Any) -> float:
+    value = python_scalar(value)
+    if isinstance(value, bool) or not (isinstance(value, int | float) and 0 <= value <= 1e6):
+        raise UserError(f"{name} must be a number of GiB from 0 to a million, got {quote(value)}")
+    return float(value)
 
 
 _NAME = Kind(str)
@@ -126,6 +141,11 @@ class Options:
         None,
         _at_least(2),
         "the page pool's size; by default what fits, up to a full context for each slot",
+    )
+    kv_offloading_size: float = _of_engine(
+        0,
+        Kind(float, _check_size),
+        "GiB of pinned memory on each host, which keeps the pages that the devices evict",
     )
     capture_collectives: bool = _of_engine(
         False, _SWITCH, "on GPUs, put the collectives inside the CUDA graphs"

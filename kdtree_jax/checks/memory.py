@@ -11,6 +11,7 @@ from kdtree_jax.checks.finding import Finding, gigabytes
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.errors import UserError
 from kdtree_jax.loading.device_memory import DeviceMemory, fraction_variable
+from kdtree_jax.loading.offload_plan import OffloadPlan
 from kdtree_jax.options import Options
 from kdtree_jax.sharding import REPLICATED, make_mesh
 
@@ -23,10 +24,11 @@ def check_memory(options: Options, shards: int) -> Iterator[Finding]:
     try:
         plan = EngineConfig.make(options, memory=memory).plan
     except UserError as error:
-        problem, _, fix = str(error).partition("; ")
-        yield Finding("FAIL", "memory", problem, fix)
+        yield _failure("memory", error)
         return
     yield Finding("ok", "memory", plan.describe())
+    if plan.offloading is not None:
+        yield _check_host(plan.offloading)
     # The plan goes by JAX's share of each card, whatever other processes hold.
     if memory.fraction is not None and (held := _hold(plan.total_bytes, shards)) is not None:
         yield Finding(
@@ -35,6 +37,19 @@ def check_memory(options: Options, shards: int) -> Iterator[Finding]:
             f"a card gave {gigabytes(held)} of the {gigabytes(plan.total_bytes)} in the plan",
             f"stop the other processes that nvidia-smi lists, or lower {fraction_variable()}",
         )
+
+
+def _check_host(offloading: OffloadPlan) -> Finding:
+    try:
+        offloading.require_room()
+    except UserError as error:
+        return _failure("host memory", error)
+    return Finding("ok", "host memory", f"it can spare {gigabytes(offloading.size)} for pages")
+
+
+def _failure(name: str, error: UserError) -> Finding:
+    problem, _, fix = str(error).partition("; ")
+    return Finding("FAIL", name, problem, fix)
 
 
 def _hold(size: int, shards: int) -> int | None:

@@ -55,6 +55,7 @@ def describe(config: EngineConfig, *, card: str | None = None) -> list[str]:
         f"context: {plan.max_model_len:,} tokens; {config.buckets.max_num_seqs} requests at once",
         f"cache: {plan.pages * PAGE_SIZE:,} tokens, {plan.cache_bytes / 1e9:.3g} GB a device"
         f"{split}; prefix caching is {sharing}",
+        *([f"offloading: {plan.offloading.describe()}"] if plan.offloading else []),
     ]
 
 

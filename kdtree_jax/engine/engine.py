@@ -33,7 +33,8 @@ class Engine:
         self.hosts = Hosts()
         self.prefix_caching = prefix_caching
         runtime = runner.weights.target.runtime
-        options = runtime, runner.buckets, runner.pages, runner.limits, prefix_caching
+        cache = runner.pages, runner.offloading, prefix_caching
+        options = runtime, runner.buckets, cache, runner.limits
         self.hosts.agree("models or options", lambda: options, self._check_job)
 
         decide = partial(self.hosts.decide, while_waiting=self.inbox.check)
@@ -179,6 +180,8 @@ class Engine:
         self.inbox.shut(error)
         self.loop.grammar_queue.close()
         self.loop.image_feed.close()
+        if self.loop.offloader is not None:
+            self.loop.offloader.clear()
         if self._watchdog is not None:
             self._watchdog.stop()
         if isinstance(error, EngineClosedError):

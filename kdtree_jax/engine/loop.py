@@ -25,11 +25,13 @@ from kdtree_jax.engine.grammar_queue import GrammarQueue
 from kdtree_jax.engine.image_feed import ImageFeed
 from kdtree_jax.engine.in_flight import Member, Pipeline, SentPrefill, SentRound, staying
 from kdtree_jax.engine.ledger import Ledger
+from kdtree_jax.engine.offloading import Offloader
 from kdtree_jax.hosts.agreement import Decide
 from kdtree_jax.images.prompt_image import PromptImage
 from kdtree_jax.runner.buckets import Batch, Mode
 from kdtree_jax.runner.model_runner import ModelRunner
 from kdtree_jax.runner.report import read_outcomes, read_rows
+from kdtree_jax.scheduler.host_pages import Copies
 from kdtree_jax.scheduler.pass_budget import PassBudget
 from kdtree_jax.scheduler.plan import StepPlan
 from kdtree_jax.scheduler.scheduler import Scheduler
@@ -55,6 +57,8 @@ class EngineLoop:
         self.counters = Counters()
         self.refusal: Exception | None = None  # while set, every new request gets this error
         self.image_feed = ImageFeed(runner, decide)
+        offloading = runner.offloading
+        self.offloader = None if offloading is None else Offloader(runner, offloading, decide)
         self.paused = False
         self.scheduler = self._new_scheduler()
         self.grammar_queue = GrammarQueue(runner.grammars, runner.limits.slots, decide)
@@ -97,7 +101,7 @@ class EngineLoop:
     def step(self) -> None:
         self._admit_compiled_grammars()
         was_idle = not self.scheduler.running
-        plan = self.scheduler.schedule()
+        plan = self._plan()
         if not any(sequence.needs_another_round for sequence in plan.decodes):
             plan.decodes = []
         sending = bool(plan.tiles or plan.decodes)
@@ -122,6 +126,8 @@ class EngineLoop:
         """A failed step costs the requests that had state on the device. Waiting ones go on."""
         self.ledger.fail(list(self.scheduler.running), error)
         waiting = self.scheduler.waiting
+        if self.offloader is not None:
+            self.offloader.clear()
         self.scheduler = self._new_scheduler()
         for queue in waiting.values():
             for sequence in queue:
@@ -140,7 +146,23 @@ class EngineLoop:
             round_tokens=buckets.shapes[-1].longest_path,
             lookahead=2 * buckets.shapes[-1].longest_path,  # the round in flight, and the next
             has_pixels=self.image_feed.is_ready,
+            host=None if self.offloader is None else self.offloader.pages,
         )
+
+    def _plan(self) -> StepPlan:
+        """Also sends the copies to and from host memory that must come before the plan's steps."""
+        if (offloader := self.offloader) is None:
+            return self.scheduler.schedule()
+        has_streams = any(sequence.decoding for sequence in self.scheduler.running)
+        offloader.note_arrivals(wait=not has_streams and not self._pipeline.steps)
+        plan = self.scheduler.schedule()
+        if (copies := offloader.pages.end_step()) == Copies():
+            return plan
+        with self._pipeline.dispatching():
+            report = offloader.send(copies)
+        # As a pass of no prompt, so that `auto` does not take their time for a round's.
+        self._pipeline.add(SentPrefill(report, set(), [], []))
+        return plan
 
     def _admit_compiled_grammars(self) -> None:
         self.grammar_queue.start_compiling(chain.from_iterable(self.scheduler.waiting.values()))

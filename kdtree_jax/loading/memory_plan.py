@@ -13,6 +13,7 @@ from kdtree_jax.layers.cache import CacheLayout, pages_for
 from kdtree_jax.layers.parameter import bytes_per_device
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.loading.device_memory import COMMAND_FRACTION, DeviceMemory, fraction_variable
+from kdtree_jax.loading.offload_plan import OffloadPlan
 from kdtree_jax.sharding import allowed_shards
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
@@ -33,6 +34,7 @@ class Passes(NamedTuple):
     image_tokens: int = 0  # the most that the vision tower encodes at once
     image_rows: int = 0  # in the table of images' embeddings
     long: int = 0  # tokens in a longer prefill pass, which is used only if there is room
+    offloading: OffloadPlan | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Footprint:
     layouts: tuple[CacheLayout, CacheLayout]
     images: int = 0  # the table of their embeddings
     long_pass: int = 0  # the workspace that it would add
+    offloading: OffloadPlan | None = None
 
     @classmethod
     def of(cls, blueprint: Blueprint, passes: Passes, **changes: Any) -> "Footprint":
@@ -77,7 +80,8 @@ class Footprint:
         workspace += passes.round_nodes * (entries + states * state_bytes + masks)
         drafter_bytes = bytes_per_device(drafter, shards)
         images = passes.image_rows * state_bytes
-        return cls(shards, target_bytes, drafter_bytes, workspace, layouts, images, long_pass)
+        weights = target_bytes, drafter_bytes
+        return cls(shards, *weights, workspace, layouts, images, long_pass, passes.offloading)
 
     @property
     def per_token(self) -> int:
@@ -88,8 +92,12 @@ class Footprint:
         return self.layouts[0].splits_pages
 
     @property
+    def staging(self) -> int:
+        return 0 if self.offloading is None else self.offloading.staging_bytes
+
+    @property
     def without_cache(self) -> int:
-        return self.target + self.drafter + self.images + self.workspace
+        return self.target + self.drafter + self.images + self.staging + self.workspace
 
     def cache_bytes(self, pages: int) -> int:
         return sum(layout.bytes_per_device(pages, self.shards) for layout in self.layouts)
@@ -152,6 +160,10 @@ class MemoryPlan:
         return self.footprint.cache_bytes(self.pages)
 
     @property
+    def offloading(self) -> OffloadPlan | None:
+        return self.footprint.offloading
+
+    @property
     def total_bytes(self) -> int:
         long_pass = self.footprint.long_pass if self.has_long_pass else 0
         return self.footprint.without_cache + long_pass + self.cache_bytes
@@ -166,6 +178,7 @@ class MemoryPlan:
             ("drafter weights", footprint.drafter, ""),
             ("cache", self.cache_bytes, cache),
             *([("image embeddings", footprint.images, "")] if footprint.images else []),
+            *([("pages in transit", footprint.staging, "")] if footprint.staging else []),
             ("workspace", footprint.workspace, "estimated"),
             *([("long prefill", footprint.long_pass, "estimated")] if self.has_long_pass else []),
             ("total", self.total_bytes, ""),
@@ -177,6 +190,8 @@ class MemoryPlan:
             *(f"  {name:<16}{_size(size):>10}  {note}".rstrip() for name, size, note in lines),
             f"{fit:,} tokens fit. max_model_len is {self.max_model_len:,}.",
         ]
+        if self.offloading is not None:
+            text.append(f"{self.offloading.describe()}.")
         if self.scratch:
             text.append(
                 f"With NVLink, all-reduces keep up to {_size(self.scratch)} of the "
@@ -232,11 +247,12 @@ def _refusal(
         if smaller.pages_within(memory.limit) >= pages:
             fixes.append("language_model_only")
     fixes.append(f"devices with {_size(footprint.without_cache + cache)} to spare")
+    workspace = footprint.workspace + footprint.images + footprint.staging
     share = "" if memory.fraction is None else f" ({fraction_variable()} is {memory.fraction})"
     return (
         f"the model does not fit: each of {footprint.shards} device(s) needs "
         f"{_size(footprint.target + footprint.drafter)} for weights, "
-        f"{_size(footprint.workspace + footprint.images)} of workspace and {_size(cache)} for "
+        f"{_size(workspace)} of workspace and {_size(cache)} for "
         f"{pages * PAGE_SIZE:,} tokens of cache, but has {_size(memory.limit)}{share}; "
         f"it would fit with {', or '.join(fixes)}"
     )

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 from jax.tree_util import PyTreeDef
 
 from kdtree_jax.errors import one_line
 from kdtree_jax.runner import program_files
-from kdtree_jax.sharding import REPLICATED
 
 # Compiling Kimi's layers takes a gigabyte, and one thread cannot lower for more than these.
 _MOST_THREADS = 8
@@ -64,16 +63,17 @@ class Program(NamedTuple):
     static: tuple[Hashable, ...]
     arguments: tuple[PyTreeDef, tuple[jax.ShapeDtypeStruct, ...]]
     state_shardings: tuple[PyTreeDef, tuple[Any, ...]]
+    report_spec: PartitionSpec
     mesh: Mesh
     gpu: GpuOptions | None  # None on a CPU
 
     def lower(self) -> Lowered:
-        replicated = NamedSharding(self.mesh, REPLICATED)
+        report = NamedSharding(self.mesh, self.report_spec)
         jitted = jax.jit(
             partial(self.function, *self.static),
             donate_argnums=2,
             keep_unused=True,  # or state that is merely overwritten would not keep its buffers
-            out_shardings=(jax.tree.unflatten(*self.state_shardings), replicated),
+            out_shardings=(jax.tree.unflatten(*self.state_shardings), report),
             compiler_options=None if self.gpu is None else self.gpu.for_xla(),
         )
         return jitted.lower(*jax.tree.unflatten(*self.arguments))

@@ -16,6 +16,8 @@ from kdtree_jax.decode.round import RoundResult
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.images.sizing import Patches
 from kdtree_jax.layers.parameter import named_parameters, with_values
+from kdtree_jax.loading.offload_plan import OffloadPlan
+from kdtree_jax.runner.block_steps import LoadStep, SaveStep, empty_block
 from kdtree_jax.runner.buckets import Batch, Buckets, Mode, RoundSize
 from kdtree_jax.runner.image_steps import EncodeStep
 from kdtree_jax.runner.masks import Masks
@@ -61,7 +63,9 @@ class ModelRunner:
         with_trees: bool = False,
         grammars: GrammarCompiler | None = None,
         capture_collectives: bool = False,
+        offloading: OffloadPlan | None = None,
     ) -> None:
+        self.offloading = offloading
         self.grammars = grammars
         self.weights = weights
         self.buckets = buckets
@@ -99,6 +103,8 @@ class ModelRunner:
         """Compiles all that these batches can need, all prefill, and what else is asked for."""
         batches = list(batches)
         steps: list[Step] = [*map(PrefillStep, self.buckets.prefill_tiles), CopyStep()]
+        if self.offloading is not None:
+            steps += [step(self.offloading.block_pages) for step in (SaveStep, LoadStep)]
         if scoring:
             steps += map(ScoreStep, self.buckets.prefill_tiles)
         if images:
@@ -280,6 +286,9 @@ class ModelRunner:
         pass_shape = self.buckets.prefill_tiles[-1], PAGE_SIZE, target.config.hidden_size
         prefilled = device_zeros(pass_shape, target.runtime.dtype, replicated)
         state = State(*self.weights.allocate_caches(self.pages), slots, settings, prefilled)
+        if self.offloading is not None:
+            block = empty_block(self.weights, state, self.offloading.block_pages)
+            state = state._replace(block=block)
         if not self.limits.takes_images:
             return state
         table_shape = self.buckets.image_rows, target.config.hidden_size

@@ -88,6 +88,7 @@ class Programs:
             static=(structure, step, tuple(map(Packing.of, inputs))),
             arguments=(argument_tree, tuple(leaves)),
             state_shardings=(written_tree, tuple(each.sharding for each in written)),
+            report_spec=step.report_spec,
             mesh=self._mesh,
             gpu=self._gpu_options(step) if self._on_gpu else None,
         )

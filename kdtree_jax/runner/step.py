@@ -6,7 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int32
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int32, UInt
 
 from kdtree_jax.decode.round import Verified
 from kdtree_jax.decode.state import LogitEdits, Rows
@@ -15,6 +16,7 @@ from kdtree_jax.layers.cache import NO_PAGE, Cache, pages_for
 from kdtree_jax.layers.sampler import Choice, Sampler
 from kdtree_jax.runner.buckets import Mode
 from kdtree_jax.scheduler.sequence import Sequence
+from kdtree_jax.sharding import REPLICATED
 from pallas_kernels import Tree
 
 _NOT_GIVEN: Any = None
@@ -29,6 +31,7 @@ class State(NamedTuple):
     settings: tuple[Sampler, LogitEdits] = _NOT_GIVEN  # likewise by slot
     prefilled: Float[Array, "tiles 64 hidden"] = _NOT_GIVEN  # the last prefill pass's final states
     image_table: Float[Array, "rows hidden"] = _NOT_GIVEN  # embeddings from the vision tower
+    block: UInt[Array, "shards words"] = _NOT_GIVEN  # pages that have come back from the host
 
     # What one step of a round hands to the next. Each size of round has its own.
     tree: Tree = _NOT_GIVEN
@@ -78,6 +81,7 @@ class Step:
     needs: ClassVar[Needs]
     reads: ClassVar[tuple[str, ...]] = ()  # parts of the state
     writes: ClassVar[tuple[str, ...]] = ()  # parts that it also updates, in place
+    report_spec: ClassVar[PartitionSpec] = REPLICATED
 
     def idle_inputs(self, limits: Limits) -> tuple[Any, ...]:
         """Numpy inputs that are all padding. The program is compiled for their shapes."""

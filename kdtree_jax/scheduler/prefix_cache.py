@@ -38,6 +38,9 @@ class PrefixCache:
     def find(self, page_hash: bytes) -> int | None:
         return self._pages.get(page_hash)
 
+    def hash_of(self, page: int) -> bytes:
+        return self._hashes[page]
+
     def add(self, page_hash: bytes, page: int) -> None:
         """Of two pages with the same contents, the first stays."""
         if page_hash not in self._pages:

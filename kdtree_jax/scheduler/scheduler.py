@@ -11,6 +11,7 @@ from functools import partial
 from itertools import count
 from operator import attrgetter
 
+from kdtree_jax.scheduler.host_pages import HostPages
 from kdtree_jax.scheduler.pages import PagePool
 from kdtree_jax.scheduler.pass_budget import PassBudget
 from kdtree_jax.scheduler.plan import Start, StepPlan, Tile
@@ -25,6 +26,7 @@ class Scheduler:
         round_tokens: the most that one round adds to a sequence.
         lookahead: the most that the steps in flight and the next one add.
         has_pixels: says whether the images in a page are at hand, so that it can be computed.
+        host: keeps evicted pages. Its copies must be sent before each plan's steps.
     """
 
     def __init__(
@@ -36,8 +38,9 @@ class Scheduler:
         round_tokens: int,
         lookahead: int,
         has_pixels: Callable[[Tile], bool] = lambda _: True,
+        host: HostPages | None = None,
     ) -> None:
-        self.pool = PagePool(pages)
+        self.pool = PagePool(pages, host)
         self.running: list[Sequence] = []  # oldest first
         self.waiting: dict[int, deque[Sequence]] = {}  # by caller, oldest first
         self._free_slots = list(reversed(range(slots)))
@@ -119,7 +122,8 @@ class Scheduler:
         prefilling = [sequence for sequence in self.running if not sequence.decoding]
         if not prefilling:
             return
-        budget = self._budget.for_step(prefilling, streams=len(self._streams()))
+        computing = [each for each in prefilling if not self._is_on_host(each, len(each.pages))]
+        budget = self._budget.for_step(computing, streams=len(self._streams()))
         self._prefill(prefilling[0], plan, partial(budget.allows, share=0.5), last_tiles)
         for sequence in sorted(prefilling, key=lambda each: each.last_page - len(each.pages)):
             self._prefill(sequence, plan, partial(budget.allows, share=1), last_tiles)
@@ -138,6 +142,10 @@ class Scheduler:
         while not sequence.decoding:
             self._take_cached_pages(sequence)
             page = len(sequence.pages)
+            if self._is_on_host(sequence, page):
+                if self.pool.load(sequence.page_hash(page)):
+                    continue
+                return self.pool.fetch(map(sequence.page_hash, range(page, sequence.last_page)))
             last = page == sequence.last_page
             may_share = last and not sequence.tokens_to_score(page)
             tile = last_tiles.get(sequence.page_hash(page)) if may_share else None
@@ -183,6 +191,12 @@ class Scheduler:
             if page is None or sequence.tokens_to_score(index):
                 return
             yield page
+
+    def _is_on_host(self, sequence: Sequence, page: int) -> bool:
+        """Whether it can come from there, and need not be computed."""
+        if self.pool.host is None or page == sequence.last_page or sequence.tokens_to_score(page):
+            return False
+        return sequence.page_hash(page) in self.pool.host
 
     def _take_cached_pages(self, sequence: Sequence) -> None:
         for page in self._cached_pages(sequence):

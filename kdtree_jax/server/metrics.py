@@ -125,6 +125,7 @@ class Metrics:
         hit_rate = totals["prefix_cache_hits"] / (totals["prefix_cache_queries"] or 1)
         yield self._gauge("gpu_prefix_cache_hit_rate", "Since the start.", hit_rate)
         yield self._cache_config()
+        yield from self._offloading()
         for name, meaning in _COUNTERS.items():
             yield self._counter(name, meaning, totals[name])
         for older, name in _OLDER_NAMES.items():
@@ -139,6 +140,16 @@ class Metrics:
         }
         yield self._by("position", "spec_decode_num_accepted_tokens_per_pos", "By depth.", by_depth)
 
+    def _offloading(self) -> Iterator[Metric]:
+        if (offloader := self._client.engine.loop.offloader) is None:
+            return
+        usage = offloader.pages.usage
+        yield self._gauge("cpu_cache_usage_perc", "The share of kv_offloading_size in use.", usage)
+        hits = offloader.loaded_tokens
+        yield self._counter("external_prefix_cache_hits", "Tokens back from host memory.", hits)
+        copied = {"GPU_to_CPU": offloader.saved_bytes, "CPU_to_GPU": offloader.fetched_bytes}
+        yield self._by("transfer_type", "kv_offload_total_bytes", "Copied on this host.", copied)
+
     def _cache_config(self) -> Metric:
         """llm-d sizes its picture of the prefix cache by these labels."""
         config = self._client.config
@@ -148,6 +159,8 @@ class Metrics:
             "num_gpu_blocks": str(config.plan.pages),
             "enable_prefix_caching": str(config.prefix_caching),
         }
+        if (offloading := config.plan.offloading) is not None:
+            labels["num_cpu_blocks"] = str(offloading.tokens // PAGE_SIZE)
         info = GaugeMetricFamily("vllm:cache_config_info", "Always 1.", labels=list(labels))
         info.add_metric(list(labels.values()), 1)
         return info

@@ -54,6 +54,9 @@ def test_under_overload_and_aborts_every_process_gets_one_hosts_tokens(
         assert process["in flight"][-1] == 0  # or the caller's collective could cross a step's
         assert process["own collective"] == [1, 1]
         assert process["afterwards"] == expected[0]
+        cold, back = process["cold and back"]
+        assert back[:2] == cold[:2] and back[0] == expected[0] and (cold[3], back[3]) == (0, 128)
+        assert back[2] == pytest.approx(cold[2], abs=1e-4)
     assert seen[0]["unseeded"] == seen[1]["unseeded"]
     assert seen[0]["alone"] == expected[0]
     [constrained] = llm.generate(two_hosts.PROMPTS[:1], two_hosts.CONSTRAINED)

@@ -1,12 +1,14 @@
 """The scheduler alone, with a pretend device whose pages hold what they were computed from."""
 
 import random
+import weakref
 import zlib
 from collections import Counter, deque
 
 import pytest
 
 from kdtree_jax import SamplingParams
+from kdtree_jax.scheduler.host_pages import HostPages
 from kdtree_jax.scheduler.pass_budget import PassBudget
 from kdtree_jax.scheduler.scheduler import Scheduler
 from kdtree_jax.scheduler.sequence import Sequence
@@ -14,10 +16,9 @@ from kdtree_jax.scheduler.sequence import Sequence
 PAGE, CONTEXT, ROUND = 64, 400, 8
 
 
-def scheduler_of(slots=4, pages=20, tiles=4):
-    return Scheduler(
-        slots=slots, pages=pages, budget=PassBudget(tiles), round_tokens=ROUND, lookahead=4 * ROUND
-    )
+def scheduler_of(slots=4, pages=20, tiles=4, host=None):
+    rounds = {"round_tokens": ROUND, "lookahead": 4 * ROUND}
+    return Scheduler(slots=slots, pages=pages, budget=PassBudget(tiles), host=host, **rounds)
 
 
 def sequence_of(prompt, max_tokens=1, caller=0, salt=None):
@@ -44,6 +45,7 @@ class Device:
         self.scheduler, self.rng = scheduler, rng
         self.pages = [[None] * PAGE for _ in range(scheduler.pool.size)]
         self.slots, self.unread = {}, deque()
+        self.blocks, self.copied = weakref.WeakSet(), Counter()
 
     def context(self, sequence, tokens):
         """Attention reads every entry, so each must be this sequence's own."""
@@ -90,9 +92,26 @@ class Device:
             tokens.append(previous % 3)
         return tokens[known:]
 
+    def plan_and_copy(self, host):
+        """A fetch takes any number of steps, and has no contents until it has arrived."""
+        arrived = host.on_their_way[: self.rng.choice([0, 0, 1, 9])]
+        for fetch in arrived:
+            fetch.contents = fetch.block.contents
+        host.arrive(len(arrived))
+        plan, copies = self.scheduler.schedule(), host.end_step()
+        for block, pages in copies.saves.items():
+            block.contents = [list(self.pages[page]) for page in pages]
+            self.blocks.add(block)
+        for fetch in copies.loads:
+            for place, page in fetch.pages.items():
+                self.pages[page] = list(fetch.contents[place])
+        self.copied.update({kind: len(each) for kind, each in vars(copies).items()})
+        return plan
+
     def step(self):
         """Returns the sequences that finished."""
-        plan, finished = self.scheduler.schedule(), []
+        host, finished = self.scheduler.pool.host, []
+        plan = self.scheduler.schedule() if host is None else self.plan_and_copy(host)
         self.run(plan)
         while len(self.unread) > bool(plan.tiles or plan.decodes):
             for sequence, preemptions, tokens in self.unread.popleft():
@@ -113,9 +132,13 @@ class Device:
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_traffic_leaks_nothing_corrupts_nothing_and_starves_nobody(seed):
+@pytest.mark.parametrize("offloading", [False, True])
+def test_random_traffic_leaks_nothing_corrupts_nothing_and_starves_nobody(seed, offloading):
     rng = random.Random(seed)
-    scheduler = scheduler_of(rng.randint(2, 6), pages=rng.randint(7, 12), tiles=rng.randint(1, 6))
+    sizes = rng.randint(2, 6), rng.randint(7, 12), rng.randint(1, 6)
+    most_fetches = 1 + seed % 2 * 2
+    host = HostPages([1, 4, 30][seed % 3], block_pages=1 + seed // 3, most_fetches=most_fetches)
+    scheduler = scheduler_of(*sizes, host if offloading else None)
     device, seen, live = Device(scheduler, rng), Counter(), {}
     texts = [rng.choices(range(3), k=CONTEXT) for _ in range(2)]
     for step in range(100_000):
@@ -141,10 +164,44 @@ def test_random_traffic_leaks_nothing_corrupts_nothing_and_starves_nobody(seed):
         held = Counter(page for sequence in scheduler.running for page in sequence.pages)
         assert scheduler.pool._references == [held[page] for page in range(scheduler.pool.size)]
         assert scheduler.pool.free == scheduler.pool.size - len(held)
+        assert len(host.on_their_way) <= most_fetches
+        assert len(device.blocks) <= host.size + len(host.on_their_way)
         if not live and step >= 1200:
             break
     assert scheduler.idle and scheduler.pool.free == scheduler.pool.size
     assert seen["aborts"] and seen["hits"] and seen["preemptions"]
+    if offloading:
+        assert device.copied["saves"] and device.copied["fetches"] >= device.copied["loads"] > 0
+        scheduler.pool.evict_unused()
+        assert not device.blocks
+
+
+def offloading_device(blocks):
+    host = HostPages(blocks, block_pages=2, most_fetches=2)
+    return Device(scheduler_of(pages=7, host=host), random.Random(0)), host
+
+
+def test_a_page_is_saved_once_and_the_host_drops_what_left_the_device_first():
+    device, host = offloading_device(blocks=9)
+    for token in 0, 1, 0, 1, 0:
+        device.finish(sequence_of([token] * 390))
+    assert (device.copied["saves"], device.copied["loads"]) == (6, 9)
+    for token in 2, 3, 4:
+        device.finish(sequence_of([token] * 390))
+    assert [sequence_of([n] * 390).page_hash(0) in host for n in range(4)] == [1, 0, 1, 1]
+
+
+def test_a_reset_forgets_a_block_that_is_on_its_way():
+    device, host = offloading_device(blocks=9)
+    for token in 0, 1:
+        device.finish(sequence_of([token] * 390))
+    device.scheduler.add(returning := sequence_of([0] * 390))
+    device.step()
+    assert host.on_their_way
+    device.scheduler.preempt_all()
+    device.scheduler.pool.evict_unused()
+    device.finish()
+    assert not device.copied["loads"] and returning.token_ids == solo(returning)
 
 
 def test_prompts_that_arrive_together_compute_their_prefix_once():

@@ -15,7 +15,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_llm(folder):
     """It drafts, and has too few pages for two long requests."""
-    with seeing.engine(folder, tensor_parallel_size=1, tree_budget=3, max_cache_tokens=640) as llm:
+    cache = {"max_cache_tokens": 640, "kv_offloading_size": 0.25}
+    with seeing.engine(folder, tensor_parallel_size=1, tree_budget=3, **cache) as llm:
         yield llm
 
 

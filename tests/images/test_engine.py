@@ -105,6 +105,16 @@ def test_images_of_one_size_share_only_the_pages_before_them(llm, text, size):
     assert [each.stats.cached_tokens for each in completions[1:]] == [text // 64 * 64] * 2
 
 
+def test_an_images_pages_come_back_from_the_host_for_that_image_alone(llm):
+    first, other = (prompt(70, picture(300, 190, seed), 64) for seed in range(2))
+    llm.generate(first, GREEDY)
+    llm.generate([[token] * 300 for token in (1, 2)], GREEDY)  # together they take the whole pool
+    completions = [llm.generate(given, GREEDY)[0] for given in (other, first)]
+    assert [each.stats.cached_tokens for each in completions] == [64, 192]
+    assert_right(other, completions[0])
+    assert_right(first, completions[1])
+
+
 def test_a_preempted_request_encodes_its_image_again_and_keeps_its_tokens(llm, monkeypatch):
     """The first request takes every page. The table has room for both images, so it is emptied."""
     rows, preempt = when_idle(llm, lambda loop: loop.runner.image_rows), Scheduler._preempt

@@ -61,6 +61,15 @@ def same_calls(llm):
     return seen
 
 
+def return_from_the_host(llm):
+    """The longest prompt takes the whole pool."""
+    params = replace(EACH[0], logprobs=True, cache_salt="cold")
+    prompts = PROMPTS[0], toy.prompt(380), PROMPTS[0]
+    cold, _, back = (llm.generate([prompt], params)[0] for prompt in prompts)
+    runs = [(c.token_ids, c.stats.rounds, c.logprobs, c.stats.cached_tokens) for c in (cold, back)]
+    return {"cold and back": runs}
+
+
 def different_calls(llm, rank):
     errors = []
     for prompts, params in ([[1 + rank]], EACH[0]), ([[1]], EACH[rank]), ([[1]] * (1 + rank), None):
@@ -116,8 +125,8 @@ def main(port, rank, target, drafter, folder):
     os.chdir(f"{folder}/{rank}")
     jax.distributed.initialize(f"127.0.0.1:{port}", 2, rank)
     options = {"dtype": "float32", "max_num_seqs": 2, "max_cache_tokens": toy.CONTEXT}
-    llm = LLM(target, drafter, tensor_parallel_size=2, **options)
-    seen = same_calls(llm) | different_calls(llm, rank)
+    llm = LLM(target, drafter, tensor_parallel_size=2, kv_offloading_size=0.1, **options)
+    seen = same_calls(llm) | return_from_the_host(llm) | different_calls(llm, rank)
     if rank == 0:
         seen |= first_process_alone(llm)
     llm._client.engine.join()

@@ -1,0 +1,39 @@
+"""What keeping evicted pages in host memory gains and costs. By default: Kimi K2.6 as rank 0 of 8,
+on dummy weights and mocked collectives, so only that rank's share of a page is copied."""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+from kdtree_jax.benchmarks.common import kimi_share
+from kdtree_jax.benchmarks.offloading import cases
+from kdtree_jax.benchmarks.serving.traffic import Traffic
+from kdtree_jax.cli.command import note
+from kdtree_jax.client.client import EngineClient
+from kdtree_jax.errors import require_positive
+from kdtree_jax.runner.buckets import Batch, Mode
+
+_CASES = {"return": cases.one_return, "agents": cases.agents, "fitting": cases.fitting}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    sizes = {"max_model_len": 66_560, "max_cache_tokens": 67_584, "max_num_seqs": 8}
+    kimi_share.add_flags(parser, tree_budget=7, kv_offloading_size=8, **sizes)
+    add = parser.add_argument
+    add("--cases", nargs="+", choices=list(_CASES), default=list(_CASES))
+    add("--shrink", type=int, default=1, help="divides every length, for a smaller model")
+    add("--repeats", type=int, default=3, help="of the short cases; the median counts")
+
+
+def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    require_positive("--kv-offloading-size", args.kv_offloading_size)
+    config, weights = kimi_share.load(args)
+    client = EngineClient(config, weights=weights)
+    traffic = Traffic(client, config, shrink=args.shrink, repeats=args.repeats)
+    batches = [Batch(size, Mode.GREEDY) for size in config.buckets.batch_sizes]
+    client.engine.run_when_idle("prepare", lambda loop: loop.runner.prepare(batches))
+    note(f"compiled in {client.compile_seconds:.0f} s")
+    for name in args.cases:
+        for work, value, unit in _CASES[name](traffic):
+            yield {"case": name, "result": value, "unit": unit, "work": work}
+    client.close()
