@@ -1,5 +1,8 @@
 """The values that bundles are made of."""
 
+from collections.abc import Sequence
+from itertools import chain
+
 import numpy as np
 from numpy.random import RandomState
 
@@ -12,17 +15,32 @@ def bfloat16_values(rng: RandomState, *shape: int) -> np.ndarray:
     return (rng.randint(-64, 65, shape) / 32).astype(np.float16)
 
 
-def paged_cache(rng: RandomState, lengths: list[int], width: int) -> Bundle:
-    """Shuffled pages. Every row that no request uses is NaN, and so is page 0."""
-    counts = [-(-length // PAGE_SIZE) for length in lengths]
-    free = iter(1 + rng.permutation(sum(counts)))
-    cache = np.full((1 + sum(counts), PAGE_SIZE, width), np.nan, np.float16)
-    page_table = np.zeros((len(lengths), max(counts) + 1), np.int32)
+def paged_cache(
+    rng: RandomState, lengths: list[int], width: int, prefixes: Sequence[str] = ()
+) -> Bundle:
+    """Shuffled pages. Every row that no request uses is NaN, and so is page 0.
+
+    A prefix has a letter for each of a request's first pages. Requests share pages for as long as
+    their prefixes agree.
+    """
+    prefixes = prefixes or [""] * len(lengths)
+    names = [
+        [
+            prefix[: column + 1] if column < len(prefix) else (request, column)
+            for column in range(-(-length // PAGE_SIZE))
+        ]
+        for request, (length, prefix) in enumerate(zip(lengths, prefixes, strict=True))
+    ]
+    distinct = dict.fromkeys(chain(*names))
+    pages = dict(zip(distinct, 1 + rng.permutation(len(distinct)), strict=True))
+    cache = np.full((1 + len(pages), PAGE_SIZE, width), np.nan, np.float16)
+    page_table = np.zeros((len(lengths), max(map(len, names)) + 1), np.int32)
     for request, length in enumerate(lengths):
-        for column, start in enumerate(range(0, length, PAGE_SIZE)):
-            page = page_table[request, column] = next(free)
-            rows = min(PAGE_SIZE, length - start)
-            cache[page, :rows] = bfloat16_values(rng, rows, width)
+        for column, name in enumerate(names[request]):
+            page = page_table[request, column] = pages[name]
+            rows = min(PAGE_SIZE, length - column * PAGE_SIZE)
+            if np.isnan(cache[page, rows - 1, 0]):
+                cache[page, :rows] = bfloat16_values(rng, rows, width)
     return {"cache": cache, "page_table": page_table, "lengths": np.array(lengths, np.int32)}
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -107,12 +107,13 @@ def verify_bundle(
     value_dim: int,
     depth: int = 7,
     topk: int = 4,
+    prefixes: Sequence[str] = (),
 ) -> Bundle:
     batch, width = len(lengths), value_dim + 64
     inputs = {
         "q": bfloat16_values(rng, batch, budget + 1, heads, width),
         "tree_kv": bfloat16_values(rng, batch, budget + 1, width),
-        **paged_cache(rng, lengths, width),
+        **paged_cache(rng, lengths, width, prefixes),
         "visibility": tree_bundle(rng, batch, depth, topk, budget)["visibility"],
     }
     scale = 1.5 / np.sqrt(width)
@@ -232,6 +233,11 @@ RECIPES = {
     "verify_split": _verify([900, 3], 8, 2, 64),
     "verify_two_tiles": _verify([40], 70, 2, 128),
     "verify_underfull": _verify([5, 70], 8, 2, 128, 2, 2),
+    # as above, then depth, topk and the prefixes that are shared
+    "verify_shared_plain": _verify(
+        [200, 130, 70, 256, 128, 100], 0, 8, 64, 7, 4, ["aaa", "bb", "", "aaab", "bb", "aa"]
+    ),
+    "verify_shared_tree": _verify([130, 192, 140], 2, 8, 64, 7, 4, ["aa", "aaa", "aa"]),
     # lengths, kv_heads, head_dim, window
     "grouped_full": _grouped([0, 70], 2, 64, None),
     "grouped_window": _grouped([500, 20], 1, 64, 100),
@@ -258,9 +264,10 @@ RECIPES = {
     # batch, nodes, heads, rank, interleaved
     "absorb_tree": _recipe(absorb_bundle, 2, 5, 2, 128, True),
     "absorb_halves": _recipe(absorb_bundle, 1, 1, 1, 256, False),
-    # lengths, nodes, heads, rank, value_dim
+    # lengths, nodes, heads, rank, value_dim, shared prefixes
     "latent_plain": _recipe(latent_bundle, [400], 1, 2, 256, 32),
     "latent_ragged": _recipe(latent_bundle, [0, 330, 70], 7, 2, 128, 32),
+    "latent_shared": _recipe(latent_bundle, [200, 9, 192], 1, 2, 128, 32, ["aaa", "", "aaa"]),
     # length, starts, heads, rank
     "expanded_tiles": _recipe(expanded_bundle, 400, [-1, 0, 320, 384], 1, 128),
     # layers, width, tokens

@@ -1,5 +1,7 @@
 """The bundles of the fused layer's ops, of expanded attention and of the cache's writes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.random import RandomState
 
@@ -76,13 +78,19 @@ def absorb_bundle(
 
 
 def latent_bundle(
-    rng: RandomState, lengths: list[int], nodes: int, heads: int, rank: int, value_dim: int
+    rng: RandomState,
+    lengths: list[int],
+    nodes: int,
+    heads: int,
+    rank: int,
+    value_dim: int,
+    prefixes: Sequence[str] = (),
 ) -> Bundle:
     batch, width = len(lengths), rank + _ROTARY
     arrays = {
         "q": bfloat16_values(rng, batch, nodes, heads, width),
         "new_rows": bfloat16_values(rng, batch, nodes + -nodes % 8, width),
-        **paged_cache(rng, lengths, width),
+        **paged_cache(rng, lengths, width, prefixes),
         "visibility": np.tile(np.tri(nodes, dtype=bool), (batch, 1, 1)),
         "value_up": _matrix(rng, heads, value_dim, rank),
     }
