@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Float32, Int32
+from jax import lax
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from kdtree_jax.drafters.dflash import DFlash
 from kdtree_jax.targets.protocol import Target
+from pallas_kernels.matmul import contract
 
 
 def block_states(
@@ -27,32 +28,56 @@ def block_states(
     batch, length = tokens.shape
     config = drafter.config
     block = config.block_size
+    slots = jnp.arange(block, dtype=jnp.int32)
     starts = jnp.take_along_axis(positions, anchors, 1)
-    ours = (starts[..., None] + jnp.arange(block, dtype=jnp.int32)).reshape(batch, -1)
-    behind = jnp.repeat(anchors, block, 1)[..., None] - jnp.arange(
-        length
-    )  # tokens before the anchor
-    in_context = (behind > 0) & (behind <= jnp.repeat(starts, block, 1)[..., None])
-    owner = jnp.arange(ours.shape[1]) // block
-    same_block = jnp.broadcast_to(owner[:, None] == owner, (batch, len(owner), len(owner)))
-    distance = ours[..., None] - jnp.concatenate([positions, ours], 1)[:, None]
+    ours = (starts[..., None] + slots).reshape(batch, -1)
+    behind = anchors[..., None, None] - jnp.arange(length)  # how far each token is before it
+    in_sequence = (behind > 0) & (behind <= starts[..., None, None])
+    apart = slots[:, None] - slots
 
     def attend(index: int, q: Array, rows: Array) -> Array:
         window, causal = config.layers[index]
-        mask = jnp.concatenate([in_context, same_block], -1)
-        if causal:
-            mask &= distance >= 0
+        sees_context = in_sequence
+        sees_block = (apart >= 0) | (not causal)
         if window is not None and config.window_before_block:
-            mask &= jnp.concatenate([behind <= window, same_block], -1)
+            sees_context &= behind <= window
         elif window is not None:
-            mask &= jnp.abs(distance) < window
-        rows = jnp.concatenate([context[index].astype(rows.dtype), rows], 1)
-        keys, values = jnp.split(rows.reshape(*rows.shape[:2], -1, 2 * q.shape[-1]), 2, -1)
-        return jax.nn.dot_product_attention(q, keys, values, mask=mask[:, None])
+            sees_context &= behind + slots[:, None] < window
+            sees_block &= jnp.abs(apart) < window
+        queries = q.reshape(*anchors.shape, block, *q.shape[2:])
+        own = rows.reshape(*anchors.shape, block, -1)
+        shared = context[index].astype(rows.dtype)
+        return _attention(queries, shared, own, sees_context, sees_block).reshape(q.shape)
 
     ids = drafter.block_ids(jnp.take_along_axis(tokens, anchors, 1)).reshape(batch, -1)
     hidden = drafter.denoise(target.embed(ids), ours, attend)
     return drafter.draft_states(hidden.reshape(*anchors.shape, block, -1))
+
+
+def _attention(
+    queries: Float[Array, "B A block heads head_dim"],
+    context: Float[Array, "B T width"],
+    own: Float[Array, "B A block width"],
+    sees_context: Bool[Array, "B A #block T"],
+    sees_block: Bool[Array, "block block"],
+) -> Float[Array, "B A block kv_heads group head_dim"]:
+    """One softmax over the context and the query's own block. Other blocks are never scored."""
+    size = queries.shape[-1]
+    (keys, values), (own_keys, own_values) = (
+        jnp.split(rows.reshape(*rows.shape[:-1], -1, 2 * size), 2, -1) for rows in (context, own)
+    )
+    queries = queries.reshape(*own_keys.shape[:-1], -1, size)
+    scores = contract("baqhgd,bthd->bhaqgt", queries, keys, jnp.float32) * size**-0.5
+    own_scores = contract("baqhgd,bashd->bhaqgs", queries, own_keys, jnp.float32) * size**-0.5
+    scores = jnp.where(sees_context[:, None, :, :, None], scores, -jnp.inf)
+    own_scores = jnp.where(sees_block[:, None], own_scores, -jnp.inf)
+
+    top = lax.stop_gradient(jnp.maximum(scores.max(-1), own_scores.max(-1)))[..., None]
+    odds, own_odds = jnp.exp(scores - top), jnp.exp(own_scores - top)
+    mixed = contract("bhaqgt,bthd->bhaqgd", odds.astype(own.dtype), values)
+    mixed += contract("bhaqgs,bashd->bhaqgd", own_odds.astype(own.dtype), own_values)
+    mixed /= (odds.sum(-1) + own_odds.sum(-1))[..., None]
+    return jnp.moveaxis(mixed, 1, 3).astype(own.dtype)
 
 
 def tables_of(target: Target) -> Any:

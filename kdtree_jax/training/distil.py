@@ -1,6 +1,7 @@
 """Teaches a drafter the target's distribution after the tokens of some answers."""
 
-from collections.abc import Callable, Container, Sequence
+import math
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 import optax
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32
 
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.drafters import build_trained_drafter
@@ -29,8 +30,11 @@ from kdtree_jax.training.teacher import States, Teacher
 
 NEW_WEIGHTS_RATE = 6e-4
 _FROZEN = HEAD, "d2t"  # a reduced vocabulary's head is a copy of the target's rows
-_TOKENS_AN_ANCHOR = 8
-_GROUP = 64  # anchors whose scores and logits are in memory at once
+_TOKENS_AN_ANCHOR = 4
+# A group is the anchors whose logits and attention scores are in memory at once. Small groups
+# leave a GPU idle, and the scores grow with the batch.
+_GROUP_SIZES = 64, 256
+_GROUP_TIMES_TOKENS = 2**20
 # Without this, a GPU adds gradients in any order, and a resumed run would drift from a whole one.
 _GPU_OPTIONS = GPU_COMPILER_OPTIONS | {"xla_gpu_deterministic_ops": True}
 
@@ -52,12 +56,15 @@ class _Lesson(NamedTuple):
     anchors: Int32[Array, "groups group"]
 
 
-class _Blocks(NamedTuple):
+_Context = tuple[Float32[Array, "1 T width"], ...]  # each layer's keys and values
+
+
+class _Drafts(NamedTuple):
     """What a group of anchors gives, with the true token before each position."""
 
+    drafter: DFlash
     stages: tuple[Float32[Array, "group D vocab"], ...]  # the drafter's logits
     places: Int32[Array, "group D"]  # of the token before each drafted position
-    valid: Array  # whether that position is still in the answer
 
 
 class Distiller:
@@ -76,7 +83,11 @@ class Distiller:
         self._empty = build_trained_drafter(config, Runtime(weights.target.runtime.dtype, 1, "xla"))
         self._teacher = Teacher(weights, config.tap_ids, schedule.batch_size)
         self._target_arrays, self._target_structure = jax.tree.flatten(weights.target)
-        self._groups = -(-schedule.batch_size // (_TOKENS_AN_ANCHOR * _GROUP))
+        anchors = schedule.batch_size // _TOKENS_AN_ANCHOR
+        group = min(
+            anchors, int(np.clip(_GROUP_TIMES_TOKENS // schedule.batch_size, *_GROUP_SIZES))
+        )
+        self._anchors_shape = -(-anchors // group), group
 
         declared = named_parameters(self._empty)
         self._frozen: Parameters = {}
@@ -84,7 +95,9 @@ class Distiller:
         for name, value in initial:
             weight = declared[name]
             side, dtype = (self._frozen, weight.dtype) if name in _FROZEN else (parameters, "f4")
-            side[name] = jax.device_put(value.astype(dtype), _split(weight, weights.mesh))
+            whole = value.astype(dtype, copy=False)
+            split = _split(weight, weights.mesh)
+            side[name] = jax.make_array_from_callback(whole.shape, split, whole.__getitem__)
         boost = max(NEW_WEIGHTS_RATE / schedule.learning_rate, 1)
         self._optimizer = optax.chain(
             make_optimizer(parameters, schedule),
@@ -105,26 +118,27 @@ class Distiller:
         self._step = jit(self._learn, donate_argnums=0, out_shardings=results)
         self._chains = jit(self._count_right_drafts)
 
-    def step(self, chats: Sequence[Chat], index: int) -> float:
-        """Returns the loss."""
+    def step(self, chats: Sequence[Chat], index: int) -> Float32[Array, ""]:
+        """Returns the loss, without waiting for it."""
         batch = pack(chats, self._schedule.batch_size)
         rng = np.random.default_rng([self._schedule.seed, index, 1])
-        anchors = rng.permutation(np.flatnonzero(batch.to_come))[: self._groups * _GROUP]
+        anchors = rng.permutation(np.flatnonzero(batch.to_come))[: math.prod(self._anchors_shape)]
         self.learner, loss = self._step(
             self.learner, self._lesson(batch, self._teacher(batch), anchors)
         )
-        return float(loss)
+        return loss
 
     def acceptance(self, chats: Sequence[Chat]) -> float:
         """The tokens a round that its greedy chain would give on these answers."""
         tokens = rounds = 0
+        most = math.prod(self._anchors_shape)
         for group in in_groups(chats, self._schedule.batch_size):
             batch = pack(group, self._schedule.batch_size)
             states = self._teacher(batch)
             places = np.flatnonzero(batch.to_come)
             right = np.zeros_like(batch.to_come)
-            for first in range(0, len(places), self._groups * _GROUP):
-                anchors = places[first : first + self._groups * _GROUP]
+            for first in range(0, len(places), most):
+                anchors = places[first : first + most]
                 counts = self._chains(self.learner.parameters, self._lesson(batch, states, anchors))
                 right[anchors] = np.ravel(counts)[: len(anchors)]
             next_root = 0
@@ -143,68 +157,89 @@ class Distiller:
 
     def _lesson(self, batch: Batch, states: States, anchors: np.ndarray) -> _Lesson:
         # Nothing follows the batch's last token, so as an anchor it counts for nothing.
-        padded: Any = np.full((self._groups, _GROUP), len(batch.tokens) - 1, np.int32)
+        padded: Any = np.full(self._anchors_shape, len(batch.tokens) - 1, np.int32)
         padded.flat[: len(anchors)] = anchors
         return _Lesson(self._frozen, self._target_arrays, batch, states, padded)
 
     def _learn(self, learner: Learner, lesson: _Lesson) -> tuple[Learner, Float32[Array, ""]]:
-        def cross_entropy(drafter: DFlash, target: Target, blocks: _Blocks) -> tuple[Array, Array]:
-            wanted = jax.nn.softmax(target.logits(lesson.states.final[blocks.places]))
-            if drafter.config.has_own_head:
-                wanted = wanted[
-                    ..., drafter.target_ids(jnp.arange(drafter.config.draft_vocab_size))
-                ]
-            weights = blocks.valid * jnp.exp(-jnp.arange(drafter.depth) / SLOT_DECAY)
-            total = jnp.float32(0)
-            for logits in blocks.stages:
-                log_probs = jnp.where(logits == -jnp.inf, 0, jax.nn.log_softmax(logits))
-                total -= (weights * (wanted * log_probs).sum(-1)).sum()
-            return total, weights.sum()
+        """The groups take turns, and their gradients add up in float32."""
+        parameters = learner.parameters
+        context, from_context = jax.vjp(partial(self._context, lesson=lesson), parameters)
+        depths = jnp.arange(self._empty.depth)
+        weights = self._in_answer(lesson, lesson.anchors) * jnp.exp(-depths / SLOT_DECAY)
 
-        def mean_loss(parameters: Parameters) -> Float32[Array, ""]:
-            losses, weights = self._over_groups(cross_entropy, parameters, lesson)
-            return losses.sum() / weights.sum()
+        def add_group(sums: Any, group: tuple[Array, Array]) -> tuple[Any, Array]:
+            loss_and_gradients = jax.value_and_grad(self._cross_entropy, argnums=(0, 1))
+            loss, gradients = loss_and_gradients(parameters, context, lesson, *group)
+            return optax.tree.add(sums, gradients), loss
 
-        loss, gradients = jax.value_and_grad(mean_loss)(learner.parameters)
-        updates, moments = self._optimizer.update(gradients, learner.optimizer, learner.parameters)
-        return Learner(optax.apply_updates(learner.parameters, updates), moments), loss
+        zeros = optax.tree.zeros_like((parameters, context))
+        groups = lesson.anchors, weights / weights.sum()
+        (gradients, context_gradients), losses = lax.scan(add_group, zeros, groups)
+        gradients = optax.tree.add(gradients, *from_context(context_gradients))
+        updates, moments = self._optimizer.update(gradients, learner.optimizer, parameters)
+        return Learner(optax.apply_updates(parameters, updates), moments), losses.sum()
+
+    def _cross_entropy(
+        self,
+        parameters: Parameters,
+        context: _Context,
+        lesson: _Lesson,
+        anchors: Int32[Array, "group"],
+        weights: Float32[Array, "group D"],
+    ) -> Float32[Array, ""]:
+        drafter, stages, places = self._draft(parameters, context, lesson, anchors)
+        wanted = jax.nn.softmax(self._tables(lesson).logits(lesson.states.final[places]))
+        if drafter.config.has_own_head:
+            wanted = wanted[..., drafter.target_ids(jnp.arange(drafter.config.draft_vocab_size))]
+        total = jnp.float32(0)
+        for logits in stages:
+            log_probs = jnp.where(logits == -jnp.inf, 0, jax.nn.log_softmax(logits))
+            total -= (weights * (wanted * log_probs).sum(-1)).sum()
+        return total
 
     def _count_right_drafts(
         self, parameters: Parameters, lesson: _Lesson
     ) -> Int32[Array, "groups group"]:
-        def count(drafter: DFlash, _: Target, blocks: _Blocks) -> Array:
-            drafts = drafter.target_ids(blocks.stages[-1].argmax(-1))
-            following = jnp.take(lesson.batch.tokens, blocks.places + 1, mode="clip")
-            return jnp.cumprod(blocks.valid & (drafts == following), -1).sum(-1)
+        context = self._context(parameters, lesson)
 
-        return self._over_groups(count, parameters, lesson)
+        def count(anchors: Int32[Array, "group"]) -> Int32[Array, "group"]:
+            drafter, stages, places = self._draft(parameters, context, lesson, anchors)
+            drafts = drafter.target_ids(stages[-1].argmax(-1))
+            following = jnp.take(lesson.batch.tokens, places + 1, mode="clip")
+            return jnp.cumprod(self._in_answer(lesson, anchors) & (drafts == following), -1).sum(-1)
 
-    def _over_groups(
-        self,
-        measure: Callable[[DFlash, Target, _Blocks], Any],
-        parameters: Parameters,
-        lesson: _Lesson,
-    ) -> Any:
-        """The groups take turns, and the backward pass computes each again."""
-        target = tables_of(jax.tree.unflatten(self._target_structure, lesson.target_arrays))
-        tokens, positions, to_come = map(jnp.asarray, lesson.batch)
-        values = parameters | lesson.frozen
+        return lax.map(count, lesson.anchors)
+
+    def _context(self, parameters: Parameters, lesson: _Lesson) -> _Context:
+        drafter = as_model(self._empty, parameters | lesson.frozen)
         taps = [tap[None] for tap in lesson.states.taps]
-        entries = as_model(self._empty, values).context_kv(taps, positions[None])
-        # These and the weights enter the loop in float32, so that their gradients add up in that.
-        context = tuple(each.astype(jnp.float32) for each in entries)
+        entries = drafter.context_kv(taps, jnp.asarray(lesson.batch.positions)[None])
+        return tuple(each.astype(jnp.float32) for each in entries)
 
-        @jax.checkpoint
-        def one_group(anchors: Int32[Array, "group"]) -> Any:
-            drafter = as_model(self._empty, values)
-            row = tokens[None], positions[None], context, anchors[None]
-            states = block_states(drafter, target, *row)[0]
-            ahead = jnp.arange(drafter.depth)
-            places = jnp.minimum(anchors[:, None] + ahead, len(tokens) - 1)
-            stages = drafter.logits_after(target, states, tokens[places])
-            return measure(drafter, target, _Blocks(stages, places, ahead < to_come[anchors, None]))
+    def _draft(
+        self,
+        parameters: Parameters,
+        context: _Context,
+        lesson: _Lesson,
+        anchors: Int32[Array, "group"],
+    ) -> _Drafts:
+        drafter = as_model(self._empty, parameters | lesson.frozen)
+        target = self._tables(lesson)
+        tokens, positions, _ = map(jnp.asarray, lesson.batch)
+        row = tokens[None], positions[None], context, anchors[None]
+        states = block_states(drafter, target, *row)[0]
+        places = jnp.minimum(anchors[:, None] + jnp.arange(drafter.depth), len(tokens) - 1)
+        return _Drafts(drafter, drafter.logits_after(target, states, tokens[places]), places)
 
-        return lax.map(one_group, lesson.anchors)
+    def _in_answer(
+        self, lesson: _Lesson, anchors: Int32[Array, "*shape"]
+    ) -> Bool[Array, "*shape D"]:
+        """Whether each drafted position is still in its answer."""
+        return jnp.arange(self._empty.depth) < jnp.asarray(lesson.batch.to_come)[anchors][..., None]
+
+    def _tables(self, lesson: _Lesson) -> Target:
+        return tables_of(jax.tree.unflatten(self._target_structure, lesson.target_arrays))
 
 
 def _split(weight: Parameter, mesh: Mesh) -> NamedSharding:

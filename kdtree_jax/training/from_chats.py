@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import statistics
 import time
 from collections.abc import Callable
 from itertools import islice
@@ -145,12 +146,13 @@ def _run(
     losses = []
     for step, group in enumerate(islice(groups, done, schedule.steps), done + 1):
         losses.append(distiller.step(group, step))
-        if not math.isfinite(losses[-1]):
-            raise UserError(f"training diverged at step {step}; lower --learning-rate")
         saves = step % save_every == 0 or step == schedule.steps
+        # The newest loss is left unread, so that the next batch is packed while this step runs.
+        if not all(map(math.isfinite, losses[-2 : None if saves else -1])):
+            raise UserError(f"training diverged by step {step}; lower --learning-rate")
         now = time.perf_counter()
         if saves or now - reported > _REPORT_SECONDS:
-            loss = sum(losses) / len(losses)
+            loss = statistics.fmean(map(float, losses))
             note(f"step {step} of {schedule.steps}: loss {loss:.3f}, {now - started:.0f} s")
             losses, reported = [], now
         if saves:
