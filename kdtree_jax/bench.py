@@ -23,6 +23,7 @@ from kdtree_jax.benchmarks import (
     server,
     serving,
     start,
+    training,
 )
 from kdtree_jax.benchmarks import round as round_times
 from kdtree_jax.cli import command, model_flags
@@ -39,6 +40,7 @@ _ON_A_MODEL = {
     "auto": auto,
     "decode": decode,
     "acceptance": acceptance,
+    "training": training,
     "pretrained": pretrained,
     "requests": requests,
     "memory": memory,

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from kdtree_jax import LLM, SamplingParams, bench, train
+from kdtree_jax.benchmarks.acceptance import made_up, topics
 from kdtree_jax.cli.chats import read_questions, with_answer
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.drafters import read_drafter_config
@@ -281,3 +282,29 @@ def test_a_given_answer_follows_the_prompt_that_kimi_was_served(answer, text, ki
     decode = config.blueprint.tokenizer.decode
     assert tokens[:start] == prompt and "Earlier." in decode(prompt)
     assert re.fullmatch(text, decode(tokens[start:]))
+
+
+def test_the_benchmark_times_a_step_on_dummy_weights(folder, run):
+    models = "--model", folder / "target", "--draft-model", folder / "shapes"
+    sizes = "--mock-devices", 1, "--tensor-parallel-size", 1, "--batch-tokens", 128
+    status, out, err = run("training", "--json", *models, *sizes, main=bench.main)
+    assert status == 0, err
+    [row] = json.loads(out)["rows"]
+    assert row["tokens"] == 128 and row["step s"] > 0
+    assert ("planned GB" in row) == (jax.default_backend() == "gpu")
+    status, _, err = run("training", *models[:3], "ngram", *sizes, main=bench.main)
+    assert status == 2 and "needs a --draft-model that has weights" in err
+
+
+def test_the_recipes_prompts_read_as_batch_files_and_hold_their_subjects_out(tmp_path):
+    made_up.write_files(tmp_path)
+    text = {path.stem: path.read_text().lower() for path in tmp_path.iterdir()}
+    assert not [
+        topic for topic in topics.OTHER if re.search(rf"\b{topic.lower()}\b", text["general"])
+    ]
+    names = re.compile(r"table (\w+) has the columns id, (\w+) and (\w+)")
+    trained, held_out = (
+        set(np.ravel(names.findall(text[n]))) for n in ("narrow", "narrow-held-out")
+    )
+    assert len(held_out) == 15 and trained.isdisjoint(held_out)
+    assert len(read_questions(tmp_path / "other.jsonl", SamplingParams(), seed=0)) == 128
