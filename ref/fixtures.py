@@ -16,6 +16,7 @@ from ref.accept import accept_tree
 from ref.attention import grouped_attention, verify_attention
 from ref.experts import route, routed_experts
 from ref.fixture_values import Bundle, bfloat16_values, paged_cache, portable
+from ref.fp8_fixtures import fp8_expanded_bundle, fp8_write_bundle, with_fp8_cache
 from ref.fused_fixtures import (
     absorb_bundle,
     expanded_bundle,
@@ -119,6 +120,10 @@ def verify_bundle(
     scale = 1.5 / np.sqrt(width)
     out = verify_attention(scale=scale, value_dim=value_dim, **inputs)
     return {**inputs, "scale": np.array(scale), "out": portable(out)}
+
+
+def fp8_verify_bundle(rng: RandomState, lengths: list[int], *sizes: int) -> Bundle:
+    return with_fp8_cache(rng, verify_bundle(rng, lengths, *sizes))  # type: ignore[arg-type]
 
 
 def grouped_bundle(
@@ -273,6 +278,11 @@ RECIPES = {
     # layers, width, tokens
     "write_latent": _recipe(write_bundle, 5, 576, 8),
     "write_wide": _recipe(write_bundle, 2, 1040, 1),
+    # as for verify, expanded and write, but with the latent's width in place of an entry's
+    "fp8_verify_kimi": _recipe(fp8_verify_bundle, [130], 7, 8, 512),
+    "fp8_verify_ragged": _recipe(fp8_verify_bundle, [0, 200, 65], 8, 2, 128),
+    "fp8_expanded_tiles": _recipe(fp8_expanded_bundle, 150, [64, 128], 1, 128),
+    "fp8_write_latent": _recipe(fp8_write_bundle, 3, 512, 8),
     # rows, columns, topk
     "top_smooth": _top(2, 20_480, 15, "smooth"),
     "top_ties": _top(3, 1000, 40, "ties"),

@@ -36,6 +36,7 @@ def absorb(
     *,
     eps: float,
     interleaved: bool,
+    fp8: bool = False,
     backend: Backend = "auto",
 ) -> Absorbed:
     """Moves the queries into the latent's space, normalises the latent, and applies RoPE.
@@ -46,6 +47,7 @@ def absorb(
         turns: each pair's cosine, then each pair's sine.
         interleaved: whether the inputs' pairs are neighbours. The results hold the pairs' first
             members, then their second members.
+        fp8: whether to round the entries as an FP8 cache would.
     """
     check = Arguments("absorb")
     q = check.array("q", q, "B Q H head_dim", *FLOATS)
@@ -68,4 +70,5 @@ def absorb(
     if choose_backend("absorb", backend, unsupported=unsupported) == "mosaic":
         run = mosaic.absorb
     with jax.enable_x64(False):
-        return varying_like(run(*inputs, eps=float(eps), interleaved=interleaved), *inputs)
+        absorbed = run(*inputs, eps=float(eps), interleaved=interleaved, fp8=fp8)
+        return varying_like(absorbed, *inputs)

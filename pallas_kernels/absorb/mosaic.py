@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels import lanes
 from pallas_kernels.absorb.xla import Absorbed
 from pallas_kernels.attention.geometry import BAND
+from pallas_kernels.fp8.warp import Rounding
 from pallas_kernels.lanes import Mask, Word
 from pallas_kernels.layouts import LANES, THREADS
 from pallas_kernels.thin.product import Product, add_up, write_pair
@@ -33,7 +34,7 @@ class _Inputs(NamedTuple):
     turns: Any  # [T, rotary]
 
 
-@partial(jax.jit, static_argnames=("eps", "interleaved"))
+@partial(jax.jit, static_argnames=("eps", "interleaved", "fp8"))
 def absorb(
     q: Float[Array, "B Q H plain+rotary"],
     compressed: Float[Array, "B Q width"],
@@ -43,6 +44,7 @@ def absorb(
     *,
     eps: float,
     interleaved: bool,
+    fp8: bool,
 ) -> Absorbed:
     batch, nodes, heads, _ = q.shape
     tokens = batch * nodes
@@ -56,7 +58,7 @@ def absorb(
         lax.collapse(turns, 0, 2),
     )
     [out] = lanes.kernel(
-        partial(_absorb_kernel, eps, interleaved),
+        partial(_absorb_kernel, eps, interleaved, fp8),
         out_type=[Absorbed(*(jax.ShapeDtypeStruct(shape, q.dtype) for shape in shapes))],  # type: ignore[arg-type]
         scratch_types=[_TILES.scratch_type(tokens)],
         kernel_name="absorb",
@@ -69,11 +71,13 @@ def _product_blocks(inputs: _Inputs) -> int:
     return inputs.key_up.shape[0] // (2 * _TILES.pairs)
 
 
-def _absorb_kernel(eps: float, interleaved: bool, inputs: _Inputs, out: Any, scratch: Any) -> None:
+def _absorb_kernel(
+    eps: float, interleaved: bool, fp8: bool, inputs: _Inputs, out: Any, scratch: Any
+) -> None:
     block = lax.axis_index("block")
     token = block - _product_blocks(inputs)
     pl.when(token < 0)(lambda: _multiply(block, inputs, out, scratch))
-    pl.when(token >= 0)(lambda: _Token(token, interleaved, inputs, out).run(eps))
+    pl.when(token >= 0)(lambda: _Token(token, interleaved, inputs, out).run(eps, fp8))
 
 
 def _multiply(block: Array, inputs: _Inputs, out: Any, scratch: Any) -> None:
@@ -100,7 +104,7 @@ class _Token:
         self.rotary = inputs.turns.shape[1]
         self.width = self.rank + self.rotary
 
-    def run(self, eps: float) -> None:
+    def run(self, eps: float, fp8: bool) -> None:
         inputs, rank, half = self.inputs, self.rank, self.rotary // 2
         head_dim = inputs.key_up.shape[1] + self.rotary
         heads = inputs.q.shape[1] // head_dim
@@ -116,6 +120,10 @@ class _Token:
         queries = [self.rotate(inputs.q, (row + 1) * head_dim - self.rotary, pair) for row in rows]
         key = self.rotate(inputs.compressed, latent_start + rank, pair)
         latent = self.normalise(latent_start, eps)
+        if fp8:
+            rounding = Rounding([word for _, words in latent for word in words])
+            latent = [(column, list(map(rounding.latent, words))) for column, words in latent]
+            key = [rounding.rotary(word, pair + side * half) for side, word in enumerate(key)]
 
         for head, row, words in zip(head_numbers, rows, queries, strict=True):
             for side, word in enumerate(words):

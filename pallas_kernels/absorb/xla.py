@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.attention.geometry import BAND
 from pallas_kernels.exact import rms_norm, rotate
+from pallas_kernels.fp8.rows import round_entries
 from pallas_kernels.matmul import contract
 
 
@@ -18,7 +19,7 @@ class Absorbed(NamedTuple):
     new_rows: Float[Array, "B Q+padding W"]  # the last entry repeats, up to a multiple of 8
 
 
-@partial(jax.jit, static_argnames=("eps", "interleaved"))
+@partial(jax.jit, static_argnames=("eps", "interleaved", "fp8"))
 def absorb(
     q: Float[Array, "B Q H plain+rotary"],
     compressed: Float[Array, "B Q width"],
@@ -28,6 +29,7 @@ def absorb(
     *,
     eps: float,
     interleaved: bool,
+    fp8: bool,
 ) -> Absorbed:
     _, rank, plain = key_up.shape
     turn = partial(rotate, turns=turns, interleaved=interleaved)
@@ -36,5 +38,7 @@ def absorb(
     queries = jnp.concatenate([jnp.moveaxis(absorbed, 0, 2), turn(q[..., plain:])], -1)
     latent, key = jnp.split(compressed[..., -queries.shape[-1] :], [rank], -1)
     entries = jnp.concatenate([rms_norm(latent, gain, eps), turn(key[:, :, None])[:, :, 0]], -1)
+    if fp8:
+        entries = round_entries(entries, rank)
     padding = ((0, 0), (0, -q.shape[1] % BAND), (0, 0))
     return Absorbed(queries, entries, jnp.pad(entries, padding, "edge"))

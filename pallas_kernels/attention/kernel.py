@@ -39,7 +39,7 @@ _MIXER_COLUMNS, _PRODUCT_COLUMNS = 448, 256
 _MAX_STAGES = 3
 
 
-class _Refs(NamedTuple):
+class Refs(NamedTuple):
     q: Any  # [B, kv_heads, rows, key_dim], in whole bands, or whole tiles on `mma`
     new_rows: Any  # [B, Q, W], in whole tiles or in whole bands of a single one
     cache: Any  # [pages, 64, W]
@@ -80,19 +80,19 @@ def scratch_types(geometry: Geometry, products: Products, rows: int) -> list[Any
 
 
 def attention_kernel(geometry: Geometry, products: Products, *arguments: Any) -> None:
-    refs = _Refs(*arguments)
+    refs = Refs(*arguments)
     task = read_task(refs.tasks, lax.axis_index("block"))
 
     @pl.when(task.tiles > 0)
     def _work() -> None:
-        block = _Block(geometry, products, refs, task)
+        block = Block(geometry, products, refs, task)
         lax.cond(lax.axis_index("warpgroup") == 0, block.score, block.mix)
 
 
-class _Block:
+class Block:
     """One block's share of the work. Step i handles key tile `first_tile + i`."""
 
-    def __init__(self, geometry: Geometry, products: Products, refs: _Refs, task: Task) -> None:
+    def __init__(self, geometry: Geometry, products: Products, refs: Refs, task: Task) -> None:
         self.geometry, self.products, self.refs = geometry, products, refs
         self.stages, self.keys, _ = refs.tiles.shape
         # If so, queries and results pass through a stage, which beats each thread's own access.
@@ -158,20 +158,31 @@ class _Block:
             self._clear_unused_rows(columns, step)
             plgpu.barrier_wait(refs.published)
             sums = self._scaled(sums)
+            if self.stages == 2:
+                self.prepare(step, ahead=1)
             # Waiting for the next tile's scores keeps the tensor cores busy during its softmax.
             # By then the scorer has also finished with this tile.
             sums = self._add(columns, step, sums, lambda: plgpu.barrier_wait(refs.scored))
             refill_after(step)
+            if self.stages == 3:
+                self.prepare(step, ahead=2)
             return sums
 
         self._fetch(jnp.int32(0), self.first_page)
         for step in range(1, self.stages - 1):
             self._fetch(jnp.int32(step))
+        self.prepare(0)
         plgpu.barrier_wait(refs.scored)  # the queries have left the last stage
         refill_after(jnp.int32(-1))
+        if self.stages == 3:
+            self.prepare(1)
         sums = lax.fori_loop(0, self.steps, mix, [zeros(len(c)) for c in columns])
         plgpu.barrier_wait(refs.published)
         self._store(columns, sums)
+
+    def prepare(self, step: Array | int, ahead: int = 0) -> None:
+        """For a cache whose tiles need the mixer's work once they are copied. It gets each step's
+        tile as late as it can without keeping the scorer waiting."""
 
     def _load_queries(self) -> Array:
         refs = self.refs
@@ -225,24 +236,30 @@ class _Block:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def _fetch(self, step: Array, known_page: Array | None = None) -> None:
-        refs, keys = self.refs, self.keys
         slot, tile = lax.rem(step, self.stages), self.first_tile + step
         span = pl.ds(self.kv_head * self.geometry.span, self.geometry.span)
 
-        def copy(source: Any) -> None:
-            stage = refs.tiles.at[slot, pl.ds(0, source.shape[0])]
-            plgpu.copy_gmem_to_smem(source, stage, refs.tile_ready.at[slot])
-
         @pl.when((step < self.steps) & (tile < self.cached_tiles))
         def _cached() -> None:
-            column = lax.div(tile, PAGE_SIZE // keys)
-            page = refs.page_table[self.request, column] if known_page is None else known_page
-            copy(refs.cache.at[page, pl.ds(lax.rem(tile, PAGE_SIZE // keys) * keys, keys), span])
+            self.copy_cached(self.cached_rows(tile, known_page), span, slot)
 
         @pl.when((step < self.steps) & (tile >= self.cached_tiles))
         def _new_rows() -> None:
-            rows = pl.ds((tile - self.cached_tiles) * keys, self.new_keys)
-            copy(refs.new_rows.at[self.request, rows, span])
+            rows = pl.ds((tile - self.cached_tiles) * self.keys, self.new_keys)
+            self._copy(self.refs.new_rows.at[self.request, rows, span], slot)
+
+    def cached_rows(self, tile: Array, known_page: Array | None = None) -> tuple[Array, Any]:
+        """A tile's page, and its rows there."""
+        column = lax.div(tile, PAGE_SIZE // self.keys)
+        page = self.refs.page_table[self.request, column] if known_page is None else known_page
+        return page, pl.ds(lax.rem(tile, PAGE_SIZE // self.keys) * self.keys, self.keys)
+
+    def copy_cached(self, rows: tuple[Array, Any], span: Any, slot: Array) -> None:
+        self._copy(self.refs.cache.at[*rows, span], slot)
+
+    def _copy(self, source: Any, slot: Array) -> None:
+        stage = self.refs.tiles.at[slot, pl.ds(0, source.shape[0])]
+        plgpu.copy_gmem_to_smem(source, stage, self.refs.tile_ready.at[slot])
 
     def _cached_mask(self, tile: Array) -> Bool[Array, "64 keys"]:
         live = self.length - tile * self.keys

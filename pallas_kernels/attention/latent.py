@@ -2,14 +2,15 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Num
 
-from pallas_kernels.attention import check_context, mosaic, verify_attention
+from pallas_kernels.attention import check_context, check_latent_cache, mosaic, verify_attention
 from pallas_kernels.attention import unabsorb as unabsorbing
 from pallas_kernels.attention.geometry import BAND, Geometry
 from pallas_kernels.attention.unabsorb import unabsorb
 from pallas_kernels.backends import Backend, current_card, may_use_mosaic
 from pallas_kernels.checks import FLOATS, Arguments
+from pallas_kernels.fp8.rows import holds_fp8
 from pallas_kernels.matmul import contract
 from pallas_kernels.recording import recordable
 from pallas_kernels.varying import varying_like
@@ -19,7 +20,7 @@ from pallas_kernels.varying import varying_like
 def latent_attention(
     q: Float[Array, "B Q H W"],
     new_rows: Float[Array, "B Q+padding W"],
-    cache: Float[Array, "pages 64 W"],
+    cache: Num[Array, "pages 64 row"],
     page_table: Int[Array, "B P"],
     lengths: Int[Array, "B"],
     visibility: Bool[Array, "B Q Q"],
@@ -36,11 +37,13 @@ def latent_attention(
     q = check.array("q", q, "B Q H W", *FLOATS)
     batch, nodes, _, width = q.shape
     new_rows = check.array("new_rows", new_rows, f"B {nodes + -nodes % BAND} W", q.dtype)
-    context = check_context(check, q.dtype, cache, page_table, lengths, visibility)
     value_up = check.array("value_up", value_up, "H value rank", q.dtype)
     _, value_dim, rank = value_up.shape
+    cache = check_latent_cache(check, cache, q.dtype, width, rank)
+    context = cache, *check_context(check, page_table, lengths, visibility)
     geometry = Geometry.latent(width, rank, float(scale))
-    unsupported = mosaic.why_unsupported(q.dtype, geometry) or unabsorbing.why_unsupported(
+    unsupported = mosaic.why_unsupported(q.dtype, geometry, holds_fp8(cache))
+    unsupported = unsupported or unabsorbing.why_unsupported(
         q.dtype, batch * nodes, rank, value_dim
     )
     if not may_use_mosaic(backend, unsupported):

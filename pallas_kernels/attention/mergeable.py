@@ -4,9 +4,16 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Num
 
-from pallas_kernels.attention import attention_backend, check_context, merge, mosaic, xla
+from pallas_kernels.attention import (
+    attention_backend,
+    check_context,
+    check_latent_cache,
+    merge,
+    mosaic,
+    xla,
+)
 from pallas_kernels.attention import unabsorb as unabsorbing
 from pallas_kernels.attention.geometry import Geometry
 from pallas_kernels.attention.parts import TAIL, Part, word_type
@@ -14,6 +21,7 @@ from pallas_kernels.attention.unabsorb import unabsorb_parts
 from pallas_kernels.backends import Backend, current_card, may_use_mosaic
 from pallas_kernels.checks import FLOATS, Arguments
 from pallas_kernels.exact import einsum
+from pallas_kernels.fp8.rows import holds_fp8
 from pallas_kernels.recording import recordable
 from pallas_kernels.varying import varying_like
 
@@ -22,7 +30,7 @@ from pallas_kernels.varying import varying_like
 def partial_attention(
     q: Float[Array, "B Q H W"],
     tree_kv: Float[Array, "B N W"],
-    cache: Float[Array, "pages 64 W"],
+    cache: Num[Array, "pages 64 row"],
     page_table: Int[Array, "B P"],
     lengths: Int[Array, "B"],
     visibility: Bool[Array, "B Q N"],
@@ -35,12 +43,14 @@ def partial_attention(
     check = Arguments("partial_attention")
     q = check.array("q", q, "B Q H W", *FLOATS)
     tree_kv = check.array("tree_kv", tree_kv, "B N W", q.dtype)
-    context = check_context(check, q.dtype, cache, page_table, lengths, visibility, new="N")
     batch, queries, heads, width = q.shape
+    cache = check_latent_cache(check, cache, q.dtype, width, value_dim)
+    context = cache, *check_context(check, page_table, lengths, visibility, new="N")
     geometry = Geometry.latent(width, value_dim, float(scale))
+    chosen = attention_backend("partial_attention", backend, q.dtype, geometry, holds_fp8(cache))
     with jax.enable_x64(False):
         inputs = q, tree_kv, *context, jnp.zeros((batch, queries), jnp.int32)
-        if attention_backend("partial_attention", backend, q.dtype, geometry) == "mosaic":
+        if chosen == "mosaic":
             splits, plan = mosaic.attend_in_splits(*inputs, geometry=geometry, card=current_card())
             shape = batch, queries, heads
             part = merge.merge(splits, plan.tasks, shape=shape, group=heads, as_part=True)

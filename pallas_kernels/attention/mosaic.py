@@ -7,18 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int8, Int32
+from jaxtyping import Array, Bool, Float, Int8, Int32, Num
 
-from pallas_kernels.attention import kernel
+from pallas_kernels.attention import fp8_kernel, kernel
 from pallas_kernels.attention.geometry import BAND, PAGE_SIZE, Geometry
 from pallas_kernels.attention.merge import Splits, merge_splits
 from pallas_kernels.attention.plan import Plan, count_blocks, make_plan
 from pallas_kernels.attention.products import COLUMNS, ROWS, Mma, Products, Wgmma
 from pallas_kernels.backends import Card
+from pallas_kernels.fp8.rows import holds_fp8
+from pallas_kernels.fp8.tiles import RANK_MULTIPLE
 from pallas_kernels.launch import gpu_kernel
 
 
-def why_unsupported(dtype: DTypeLike, geometry: Geometry) -> str | None:
+def why_unsupported(dtype: DTypeLike, geometry: Geometry, fp8: bool = False) -> str | None:
     if jnp.dtype(dtype) != jnp.bfloat16:
         return f"it takes bfloat16, not {jnp.dtype(dtype)}"
     fits = geometry.span <= kernel.MAX_SPAN and geometry.value_dim <= kernel.MAX_VALUE_DIM
@@ -27,6 +29,8 @@ def why_unsupported(dtype: DTypeLike, geometry: Geometry) -> str | None:
             f"keys of {geometry.key_dim} and values of {geometry.value_dim} do not fit its tiles "
             f"(multiples of {COLUMNS}, at most {kernel.MAX_SPAN} a head)"
         )
+    if fp8 and geometry.value_dim % RANK_MULTIPLE:
+        return f"an FP8 latent must be a multiple of {RANK_MULTIPLE}, not {geometry.value_dim}"
     return None
 
 
@@ -46,7 +50,7 @@ def attend(
 def attend_in_splits(
     q: Float[Array, "B Q H key_dim"],
     new_rows: Float[Array, "B N+padding W"],
-    cache: Float[Array, "pages 64 W"],
+    cache: Num[Array, "pages 64 row"],
     page_table: Int32[Array, "B P"],
     lengths: Int32[Array, "B"],
     visibility: Bool[Array, "B Q N"],
@@ -67,13 +71,14 @@ def attend_in_splits(
     plan = _plan(lengths, visibility, page_table, geometry, products.keys, card.multiprocessors)
     blocks = len(plan.tasks)
 
+    body = fp8_kernel if holds_fp8(cache) else kernel
     outputs, log2_sums = gpu_kernel(
-        partial(kernel.attention_kernel, geometry, products),
+        partial(body.attention_kernel, geometry, products),
         out_type=(
             jax.ShapeDtypeStruct((blocks, ROWS, geometry.value_dim), q.dtype),
             jax.ShapeDtypeStruct((blocks, ROWS), jnp.float32),
         ),
-        scratch_types=kernel.scratch_types(geometry, products, q_rows.shape[2]),
+        scratch_types=body.scratch_types(geometry, products, q_rows.shape[2]),
         grid=(blocks,),
         grid_names=("block",),
         num_threads=2,

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32, Num
 
 from pallas_kernels.attention.geometry import NO_SCORE, PAGE_SIZE, Geometry
 from pallas_kernels.exact import einsum
+from pallas_kernels.fp8.rows import holds_fp8, unpack
 from pallas_kernels.varying import varying_like
 
 _PAGES_A_STEP = 4
@@ -30,7 +31,7 @@ def attend(*inputs: Array, geometry: Geometry) -> Float[Array, "B Q H value_dim"
 def attend_with_log_sums(
     q: Float[Array, "B Q H key_dim"],
     new_rows: Float[Array, "B N W"],
-    cache: Float[Array, "pages 64 W"],
+    cache: Num[Array, "pages 64 row"],
     page_table: Int32[Array, "B P"],
     lengths: Int32[Array, "B"],
     visibility: Bool[Array, "B Q N"],
@@ -54,6 +55,8 @@ def attend_with_log_sums(
         positions = (columns[..., None] * PAGE_SIZE + jnp.arange(PAGE_SIZE)).reshape(batch, -1)
         live = positions < lengths[:, None]
         rows = cache.at[pages].get(mode="clip").reshape(*live.shape, -1)
+        if holds_fp8(cache):
+            rows = unpack(rows, geometry.value_dim, q.dtype)
         # A zero weight does not silence NaN, so dead rows are cleared as well as masked.
         rows = jnp.where(live[..., None], rows, 0)
         return include(softmax, rows, live[:, None] & (positions[:, None] >= oldest[..., None]))

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, Int32
+from jaxtyping import Array, Float, Int, Int32, Num
 
 from pallas_kernels.attention.geometry import PAGE_SIZE
 from pallas_kernels.backends import Backend, choose_backend, current_card
 from pallas_kernels.checks import FLOATS, Arguments
 from pallas_kernels.expanded import mosaic, xla
+from pallas_kernels.fp8 import rows as fp8_rows
 from pallas_kernels.recording import recordable
 from pallas_kernels.varying import varying_like
 
@@ -64,7 +65,7 @@ def why_unsupported(dtype: DTypeLike, tiles: int, sizes: tuple[int, int, int, in
 @recordable
 def expanded_attention(
     q: Float[Array, "B 64 H plain+rotary"],
-    cache: Float[Array, "pages 64 rank+rotary"],
+    cache: Num[Array, "pages 64 row"],
     pages: Int[Array, "P"],
     length: Int[Array, ""],
     starts: Int[Array, "B"],
@@ -82,7 +83,7 @@ def expanded_attention(
     q = check.array("q", q, f"B {PAGE_SIZE} H head_dim", *FLOATS)
     inputs = (
         q,
-        check.array("cache", cache, f"pages {PAGE_SIZE} W", q.dtype),
+        check.array("cache", cache, f"pages {PAGE_SIZE} row", q.dtype, fp8_rows.DTYPE),
         check.integers("pages", pages, "P"),
         check.integers("length", length, ""),
         check.integers("starts", starts, "B"),
@@ -90,7 +91,7 @@ def expanded_attention(
         check.array("value_up", value_up, "H value rank", q.dtype),
     )
     _, rank, plain = key_up.shape
-    rotary = cache.shape[-1] - rank
+    rotary = cache.shape[-1] - (rank // 2 if fp8_rows.holds_fp8(cache) else rank)
     if q.shape[-1] != plain + rotary:
         raise ValueError(f"expanded_attention: q must have {plain} + {rotary} columns")
     unsupported = why_unsupported(q.dtype, len(q), (rank, plain, rotary, value_up.shape[1]))

@@ -14,24 +14,27 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Int32, Num
 
 from pallas_kernels.attention.geometry import NO_SCORE, PAGE_SIZE
 from pallas_kernels.attention.products import MATRIX, ROWS, across, per_row, swizzled, zeros
 from pallas_kernels.backends import Card
+from pallas_kernels.fp8 import tiles as fp8_tiles
+from pallas_kernels.fp8.rows import holds_fp8
 from pallas_kernels.launch import gpu_kernel
 
 WORKERS = 2
 RANKS = 128, 256, 512
 HEAD = _PLAIN, _ROTARY, _VALUE = 128, 64, 128
 _EXPAND_STAGES, _ATTEND_STAGES = 3, 5
+_FP8_EXPAND_STAGES = 2  # which also hold the rotary keys, for the scales in them
 _WORKER_REGISTERS, _FETCHER_REGISTERS = 232, 40
 
 
 @partial(jax.jit, static_argnames=("scale", "card"))
 def attend(
     q: Float[Array, "B 64 H plain+rotary"],
-    cache: Float[Array, "pages 64 rank+rotary"],
+    cache: Num[Array, "pages 64 row"],
     pages: Int32[Array, "P"],
     length: Int32[Array, ""],
     starts: Int32[Array, "B"],
@@ -46,14 +49,18 @@ def attend(
     weight = jnp.concatenate([key_up.swapaxes(1, 2), value_up], 1).reshape(-1, rank)
     row_blocks = len(weight) // (WORKERS * ROWS)
     streams = min(max(card.multiprocessors // row_blocks, 1), len(pages))
+    latents = swizzled(_EXPAND_STAGES, PAGE_SIZE, rank)
+    rotary_keys = swizzled(_ATTEND_STAGES, PAGE_SIZE, _ROTARY)
+    barriers = _barriers(_EXPAND_STAGES, copies=1)
+    if holds_fp8(cache):
+        rows = swizzled(_FP8_EXPAND_STAGES, PAGE_SIZE, rank + _ROTARY)
+        latents = fp8_tiles.stages_type(rows)
+        rotary_keys = fp8_tiles.stages_type(rotary_keys)
+        barriers = [*_barriers(_FP8_EXPAND_STAGES, copies=1), fp8_tiles.landed_type(rows)]
     expanded = _kernel(
         partial(_expand, streams),
         out_type=jax.ShapeDtypeStruct((len(pages), len(weight), PAGE_SIZE), q.dtype),
-        scratch_types=[
-            swizzled(_EXPAND_STAGES, PAGE_SIZE, rank),
-            swizzled(WORKERS, ROWS, PAGE_SIZE),
-            *_barriers(_EXPAND_STAGES, copies=1),
-        ],
+        scratch_types=[latents, swizzled(WORKERS, ROWS, PAGE_SIZE), *barriers],
         grid=(streams, row_blocks),
         grid_names=("stream", "rows"),
         kernel_name="expand_attention",
@@ -63,7 +70,7 @@ def attend(
         out_type=jax.ShapeDtypeStruct((tiles, ROWS, heads * _VALUE), q.dtype),
         scratch_types=[
             swizzled(_ATTEND_STAGES, _PLAIN + _VALUE, PAGE_SIZE),
-            swizzled(_ATTEND_STAGES, PAGE_SIZE, _ROTARY),
+            rotary_keys,
             *_barriers(_ATTEND_STAGES, copies=2),
         ],
         grid=(heads, tiles // WORKERS),
@@ -113,13 +120,24 @@ def _pipeline(
 
 def _expand(streams: int, *refs: Any) -> None:
     """A worker keeps 64 rows of the weight in registers, so a page comes out as [rows, keys]."""
-    cache, pages, lengths, weight, out, latents, results, filled, free = refs
+    cache, pages, lengths, weight, out, latents, results, filled, free, *landed = refs
     stream, length = lax.axis_index("stream"), lengths[0]
     steps = lax.div(lax.div(length + PAGE_SIZE - 1, PAGE_SIZE) - stream + streams - 1, streams)
+    if holds_fp8(cache):
+        views = fp8_tiles.Stages(*latents)
+        latents = views.values
+    stages, rank = latents.shape[0], weight.shape[1]
 
     def fetch(step: Array, slot: Array) -> None:
-        source = cache.at[pages[stream + step * streams], :, pl.ds(0, weight.shape[1])]
+        source = cache.at[pages[stream + step * streams], :, pl.ds(0, rank)]
         plgpu.copy_gmem_to_smem(source, latents.at[slot], filled.at[slot])
+
+    def fetch_and_widen(step: Array, slot: Array) -> None:
+        fp8_tiles.start_rows(views, slot, cache.at[pages[stream + step * streams]], *landed)
+        plgpu.barrier_wait(landed[0].at[slot])
+        fp8_tiles.widen(views, slot, rank)
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(filled.at[slot])
 
     def work(worker: Array) -> None:
         rows = pl.ds((lax.axis_index("rows") * WORKERS + worker) * ROWS, ROWS)
@@ -127,9 +145,9 @@ def _expand(streams: int, *refs: Any) -> None:
 
         @pl.loop(0, steps)
         def _page(step: Array) -> None:
-            slot, index = lax.rem(step, _EXPAND_STAGES), stream + step * streams
+            slot, index = lax.rem(step, stages), stream + step * streams
             plgpu.barrier_wait(filled.at[slot])
-            product = _products((left, latents.at[slot].transpose((1, 0))))
+            product = _products((left, latents.at[slot, :, :rank].transpose((1, 0))))
             plgpu.barrier_arrive(free.at[slot])
             # A zero weight does not silence NaN, so the last page's unused keys become zeros.
             product = jnp.where(_iota(1) < length - index * PAGE_SIZE, product, 0)
@@ -140,7 +158,7 @@ def _expand(streams: int, *refs: Any) -> None:
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    _pipeline(steps, _EXPAND_STAGES, free, fetch, work)
+    _pipeline(steps, stages, free, fetch_and_widen if holds_fp8(cache) else fetch, work)
 
 
 def _attend(scale: float, *refs: Any) -> None:
@@ -149,12 +167,18 @@ def _attend(scale: float, *refs: Any) -> None:
     head, first_tile = lax.axis_index("head"), lax.axis_index("pair") * WORKERS
     steps = lax.div(jnp.maximum(starts[first_tile], starts[first_tile + 1]) + PAGE_SIZE, PAGE_SIZE)
     factor = scale * math.log2(math.e)
+    if holds_fp8(cache):
+        views = fp8_tiles.Stages(*rotary_keys)
+        rotary_keys = views.values
 
     def fetch(step: Array, slot: Array) -> None:
         ours = expanded.at[step, pl.ds(head * heads.shape[1], heads.shape[1])]
         rotary = cache.at[pages[step], :, pl.ds(cache.shape[-1] - _ROTARY, _ROTARY)]
         plgpu.copy_gmem_to_smem(ours, heads.at[slot], filled.at[slot])
-        plgpu.copy_gmem_to_smem(rotary, rotary_keys.at[slot], filled.at[slot])
+        if holds_fp8(cache):
+            fp8_tiles.start_words(views, slot, rotary, filled.at[slot])
+        else:
+            plgpu.copy_gmem_to_smem(rotary, rotary_keys.at[slot], filled.at[slot])
 
     def work(worker: Array) -> None:
         tile, column = first_tile + worker, head * (_PLAIN + _ROTARY)

@@ -4,15 +4,16 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Int32, Num
 
 from pallas_kernels.exact import einsum
+from pallas_kernels.fp8.rows import holds_fp8, unpack
 
 
 @partial(jax.jit, static_argnames="scale")
 def attend(
     q: Float[Array, "B 64 H plain+rotary"],
-    cache: Float[Array, "pages 64 rank+rotary"],
+    cache: Num[Array, "pages 64 row"],
     pages: Int32[Array, "P"],
     length: Int32[Array, ""],
     starts: Int32[Array, "B"],
@@ -23,6 +24,8 @@ def attend(
 ) -> Float[Array, "B 64 H value"]:
     _, rank, plain = key_up.shape
     entries = cache.at[pages].get(mode="clip").reshape(-1, cache.shape[-1])
+    if holds_fp8(cache):
+        entries = unpack(entries, rank, q.dtype)
     positions = jnp.arange(len(entries))
     live = positions < length
     latent, rotary = jnp.split(jnp.where(live[:, None], entries, 0), [rank], -1)

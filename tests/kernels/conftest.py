@@ -7,7 +7,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import backends
 from pallas_kernels.attention import latent, merge, mergeable
-from tests.support import lanes
+from pallas_kernels.fp8 import tiles
+from tests.support import fp8_tiles, lanes
 
 
 def _mma(total, left, right):
@@ -45,6 +46,8 @@ def backend(request, monkeypatch):
     monkeypatch.setattr(pl, "run_state", _run_state_as_scoped)
     monkeypatch.setattr(plgpu, "mma", _mma)
     monkeypatch.setattr(plgpu, "wgmma", _wgmma)
+    monkeypatch.setattr(tiles, "start_words", fp8_tiles.start_words)
+    monkeypatch.setattr(tiles, "widen", fp8_tiles.widen)
     # Attention's first kernel is interpreted, and the one after it has inline PTX.
     monkeypatch.setattr(merge, "merge", lanes.emulated()(merge.merge))
     monkeypatch.setattr(latent, "unabsorb", lanes.emulated()(latent.unabsorb))

@@ -70,6 +70,9 @@ def calls(array):
         (bf16(1, 8, 64, 576), bf16(1, 8, 576), *context(8, 576)),
         {"scale": 0.1, "value_dim": 512},
     )
+    fp8_pages = array("int16", 99, 64, 320)
+    inputs = bf16(1, 8, 8, 576), bf16(1, 8, 576), fp8_pages, *context(8, 576)[1:]
+    yield verify_attention, inputs, {"scale": 0.1}
     yield write_entries, ([bf16(99, 64, 576)] * 61, bf16(61, 8, 576), *[i32(8)] * 3), {}
     yield routed_experts, experts(2048), {}
     for tokens in 1, 64:
@@ -78,6 +81,7 @@ def calls(array):
         yield normed, (bf16(tokens, 2112), bf16(1536), None, bf16(1536, 1536), None), {}
         inputs = bf16(1, tokens, 8, 192), bf16(1, tokens, 2112), bf16(512), bf16(8, 512, 128)
         yield absorb, (*inputs, f32(1, tokens, 64)), {"eps": 1e-6, "interleaved": True}
+        yield absorb, (*inputs, f32(1, tokens, 64)), {"eps": 1e-6, "interleaved": True, "fp8": True}
         yield project, (bf16(tokens, 1024), bf16(7168, 1024)), {}
         yield all_experts, (*experts(tokens), bf16(tokens, 256), bf16(7168, 256)), {}
 
