@@ -8,7 +8,6 @@ So no thread touches another's words, and the swizzle does not matter.
 import math
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
