@@ -156,6 +156,12 @@ class Options:
         "split an MLA target's cache over the devices, where each would keep a copy; "
         "several times as many tokens fit, for two more collectives a layer",
     )
+    kv_cache_dtype: str = _of_weights(
+        "auto",
+        _one_of("auto", "fp8"),
+        "auto for the model's dtype, or fp8 for an MLA target's cache; "
+        "fp8 fits about 1.7 times as many tokens, and changes the outputs",
+    )
     language_model_only: bool = _of_weights(
         False, _SWITCH, "leave out Kimi's vision tower, and give its memory to the cache"
     )

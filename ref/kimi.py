@@ -3,6 +3,7 @@
 import numpy as np
 
 from ref.attention import masked_attention
+from ref.fp8 import pack, unpack
 from ref.layers import (
     Config,
     Tensors,
@@ -20,11 +21,16 @@ _LATENT_EPS = 1e-6
 
 
 def forward(
-    config: Config, tensors: Tensors, token_ids: np.ndarray, embeddings: np.ndarray | None = None
+    config: Config,
+    tensors: Tensors,
+    token_ids: np.ndarray,
+    embeddings: np.ndarray | None = None,
+    fp8: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     """token_ids [N] -> logits [N, vocabulary] and every layer's output [layers, N, hidden].
 
-    `embeddings` [N, hidden] replace the tokens' own, as an image's do.
+    `embeddings` [N, hidden] replace the tokens' own, as an image's do. With `fp8`, each latent and
+    rotary key is rounded as an FP8 cache rounds it.
     """
     eps = config["rms_norm_eps"]
     x = matrix(tensors, "model.embed_tokens")[token_ids] if embeddings is None else embeddings
@@ -32,7 +38,7 @@ def forward(
     for index in range(config["num_hidden_layers"]):
         layer = under(tensors, f"model.layers.{index}.")
         normed = rms_norm(x, layer, "input_layernorm", eps)
-        x = x + _attention(config, under(layer, "self_attn."), normed)
+        x = x + _attention(config, under(layer, "self_attn."), normed, fp8)
         normed = rms_norm(x, layer, "post_attention_layernorm", eps)
         dense = index < config["first_k_dense_replace"]
         x = x + (swiglu(normed, layer, "mlp") if dense else _moe(config, layer, normed))
@@ -40,7 +46,7 @@ def forward(
     return linear(rms_norm(x, tensors, "model.norm", eps), tensors, "lm_head"), np.stack(outputs)
 
 
-def _attention(config: Config, tensors: Tensors, x: np.ndarray) -> np.ndarray:
+def _attention(config: Config, tensors: Tensors, x: np.ndarray, fp8: bool) -> np.ndarray:
     count, heads = len(x), config["num_attention_heads"]
     plain, rotary = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
     turn = rotations(config, rotary, np.arange(count))
@@ -55,15 +61,27 @@ def _attention(config: Config, tensors: Tensors, x: np.ndarray) -> np.ndarray:
         q = linear(q, tensors, "q_b_proj")
     q_plain, q_rotary = np.split(q.reshape(count, heads, -1), [plain], -1)
     latent, k_rotary = np.split(linear(x, tensors, "kv_a_proj_with_mqa"), [-rotary], -1)
-    kv = linear(rms_norm(latent, tensors, "kv_a_layernorm", _LATENT_EPS), tensors, "kv_b_proj")
+    latent = rms_norm(latent, tensors, "kv_a_layernorm", _LATENT_EPS)
+    k_rotary = rotate(k_rotary[:, None])
+    if fp8:
+        latent, k_rotary[:, 0] = _as_cached(latent, k_rotary[:, 0])
+    kv = linear(latent, tensors, "kv_b_proj")
     k_plain, values = np.split(kv.reshape(count, heads, -1), [plain], -1)
 
     q = np.concatenate([q_plain, rotate(q_rotary)], -1)
-    keys = np.concatenate([k_plain, rotate(k_rotary[:, None]).repeat(heads, 1)], -1)
+    keys = np.concatenate([k_plain, k_rotary.repeat(heads, 1)], -1)
     mscale = yarn_mscale(config.get("rope_scaling") or {}, "mscale_all_dim")
     scale = (plain + rotary) ** -0.5 * mscale**2
     out = masked_attention(q, keys, values, np.tri(count, dtype=bool), scale)
     return linear(out.reshape(count, -1), tensors, "o_proj")
+
+
+def _as_cached(latent: np.ndarray, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A cache's row has the rotary pairs' first members before their second members."""
+    rank = latent.shape[1]
+    entries = np.concatenate([latent, pairs[:, ::2], pairs[:, 1::2]], 1)
+    latent, halves = np.split(unpack(pack(entries, rank), rank), [rank], 1)
+    return latent, np.stack(np.split(halves, 2, 1), 2).reshape(pairs.shape)
 
 
 def _moe(config: Config, layer: Tensors, x: np.ndarray) -> np.ndarray:

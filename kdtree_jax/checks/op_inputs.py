@@ -12,6 +12,7 @@ import numpy as np
 from pallas_kernels.attention.geometry import PAGE_SIZE
 from pallas_kernels.attention.parts import TAIL, Part
 from pallas_kernels.experts.packing import GROUP
+from pallas_kernels.fp8 import rows as fp8_rows
 from pallas_kernels.recording import OpCall
 
 # A large array repeats this many values, which is far quicker than drawing a billion. It is prime,
@@ -66,6 +67,13 @@ def _integers(name: str, array: Any, others: dict[str, Any], rng: np.random.Gene
             return rng.integers(-1, shape[1], shape)
         case "live":
             return index % 5 != 1
+        # FP8 rows. A write copies any bits, but attention needs those of ordinary entries.
+        case "cache" | "entries" if "entries" in others:
+            return _repeated(rng.integers(-(2**15), 2**15, _PERIOD, np.int16), shape, rng)
+        case "cache" if "key_up" in others:  # expanded attention's queries are not absorbed
+            return _fp8_rows(shape, shape[-1] + others["key_up"].shape[1] // 2, rng)
+        case "cache":
+            return _fp8_rows(shape, others["q"].shape[-1], rng)
         case "page_table":
             return rng.integers(0, _pages(others), shape)
         case "lengths":
@@ -103,6 +111,12 @@ def _integers(name: str, array: Any, others: dict[str, Any], rng: np.random.Gene
 def _words(argument: str, shape: Shape) -> np.ndarray:
     rng = np.random.default_rng(list(argument.encode()))
     return _repeated(rng.integers(-(2**31), 2**31, _PERIOD, np.int32), shape, rng)
+
+
+def _fp8_rows(shape: Shape, width: int, rng: np.random.Generator) -> np.ndarray:
+    """Of entries of `width` values."""
+    entries = jax.device_put(_repeated(_normal(), (*shape[:-1], width), rng))
+    return np.asarray(jax.jit(fp8_rows.pack, static_argnums=1)(entries, 2 * (width - shape[-1])))
 
 
 def _pages(arguments: dict[str, Any]) -> int:

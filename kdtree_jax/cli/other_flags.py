@@ -18,6 +18,7 @@ from pallas_kernels.attention.geometry import PAGE_SIZE
 
 _CALL_FORMATS = {"kimi_k2": "Kimi", "hermes": "Qwen3", "qwen25": "Qwen3"}
 _CALL_FORMATS |= dict.fromkeys(["llama3_json", "llama3"], "Llama 3.1")
+_BFLOAT16 = "bfloat16", "bf16"  # as vLLM and SGLang name it
 
 
 class Rule(NamedTuple):
@@ -87,6 +88,18 @@ def _spelled(flag: str, **ours: str) -> Rule:
     return Rule(lambda value: [f"{flag}={ours.get(value, value)}"])
 
 
+def _cache_dtype(text: str) -> list[str]:
+    if text == "fp8_e5m2":
+        raise UserError("cannot be fp8_e5m2; use fp8, which is e4m3 with a scale for each token")
+    ours = dict.fromkeys(_BFLOAT16, "auto") | dict.fromkeys(["fp8_e4m3", "fp8_ds_mla"], "fp8")
+    return [f"--kv-cache-dtype={ours.get(text, text)}"]
+
+
+def _is_the_models_dtype(value: str, config: EngineConfig) -> None:
+    if value in _BFLOAT16 and (dtype := config.blueprint.target.runtime.dtype) != "bfloat16":
+        raise UserError(f"is {value}, but the cache has the model's {dtype}; add --dtype bfloat16")
+
+
 def _speculation(text: str) -> list[str]:
     if not isinstance(given := parse_json(text, "its value"), dict):
         raise UserError(f"must be a JSON object, got {quote(given)}")
@@ -143,6 +156,7 @@ _TABLE: dict[str, Rule] = {
     "--max-model-len": Rule(_context),
     "--max-cache-tokens": Rule(lambda text: [f"--max-cache-tokens={_size(text)}"]),
     "--dtype": _spelled("--dtype", float="float32"),
+    "--kv-cache-dtype": Rule(_cache_dtype, check=_is_the_models_dtype),
     "--load-format": _spelled("--load-format", safetensors="auto", fastsafetensors="auto"),
     "--disable-uvicorn-access-log": _reads_as("--no-request-log"),
     # They ask for what we do anyway.
@@ -158,7 +172,6 @@ _TABLE: dict[str, Rule] = {
     "--max-num-batched-tokens": Rule(_pass_limit),
     "--block-size --page-size": _only(PAGE_SIZE),
     "--mm-encoder-tp-mode": _only("data"),
-    "--kv-cache-dtype": _only("auto", otherwise="the cache has the model's dtype"),
     "-q --quantization": _only("compressed-tensors", otherwise=_FROM_THE_MODEL),
     "--tokenizer-mode --generation-config --chat-template-content-format": _only("auto"),
     "--logprobs-mode": _only("raw_logprobs"),

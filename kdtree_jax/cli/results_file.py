@@ -52,7 +52,9 @@ class Job(NamedTuple):
 def describe_model(name: str, blueprint: Blueprint) -> Model:
     """All but its `weights`, which are known once they are loaded. A drafter changes no result."""
     config = [blueprint.target_source.config().values, blueprint.stop_token_ids]
-    return {"name": name, "dtype": blueprint.target.runtime.dtype, "config": short_hash(config)}
+    runtime = blueprint.target.runtime
+    cache = {"kv_cache_dtype": runtime.kv_cache_dtype} if runtime.fp8_cache else {}
+    return {"name": name, "dtype": runtime.dtype, **cache, "config": short_hash(config)}
 
 
 class Results:
@@ -68,6 +70,12 @@ class Results:
     def require_same(self, model: Model) -> None:
         if (earlier := self.earlier_model) is None:
             return
+        written = earlier.string("kv_cache_dtype", "auto")
+        if written != model.get("kv_cache_dtype", "auto"):
+            raise UserError(
+                f"{earlier.file} was written with another kv_cache_dtype, which changes the "
+                f"outputs; pass --kv-cache-dtype {written}, or name a new file"
+            )
         towers = ["vision"] if "vision" in earlier else []  # a run without a tower used none
         for key in "dtype", "config", "weights", *towers:
             if key in model and (written := earlier.string(key)) != model[key]:

@@ -45,6 +45,7 @@ def describe(config: EngineConfig, *, card: str | None = None) -> list[str]:
     plan = config.plan
     weights = ", dummy weights" if blueprint.dummy else ""
     split = ", split by --context-parallel" if runtime.context_parallel else ""
+    fp8 = " in FP8" if runtime.fp8_cache else ""
     sharing = "on" if config.prefix_caching else "off"
     kernels = [] if card else [f"kernels: {_kernels(config)}"]
     return [
@@ -53,7 +54,7 @@ def describe(config: EngineConfig, *, card: str | None = None) -> list[str]:
         *kernels,
         f"drafter: {_drafter(config)}",
         f"context: {plan.max_model_len:,} tokens; {config.buckets.max_num_seqs} requests at once",
-        f"cache: {plan.pages * PAGE_SIZE:,} tokens, {plan.cache_bytes / 1e9:.3g} GB a device"
+        f"cache: {plan.pages * PAGE_SIZE:,} tokens{fp8}, {plan.cache_bytes / 1e9:.3g} GB a device"
         f"{split}; prefix caching is {sharing}",
         *([f"offloading: {plan.offloading.describe()}"] if plan.offloading else []),
     ]

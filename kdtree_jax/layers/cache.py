@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Bool, Float, Int32, Num
 
 from kdtree_jax.sharding import is_split, partition_spec
 from pallas_kernels.attention.geometry import PAGE_SIZE
 from pallas_kernels.backends import Backend
+from pallas_kernels.fp8 import rows as fp8_rows
 from pallas_kernels.write_entries import write_entries
 
-Pages = Float[Array, "pages 64 width"]
+Pages = Num[Array, "pages 64 row"]  # a row is an entry, or its FP8 form
 Cache = tuple[Pages, ...]
 # A page table's entry for a page that is not granted. It is out of range, so writes are dropped.
 NO_PAGE = 2**30
@@ -63,6 +64,7 @@ class CacheLayout:
     dtype: str
     axis: str | None = None  # the logical axis of an entry, if devices split it
     splits_pages: bool = False  # whether each page is on one device alone
+    fp8_rank: int | None = None  # if pages hold FP8 rows: the width of an entry's latent
 
     @property
     def spec(self) -> PartitionSpec:
@@ -73,10 +75,24 @@ class CacheLayout:
         """Of new entries [layers, B, Q, width], which are in no page yet."""
         return partition_spec((None, None, None, self.axis))
 
+    @property
+    def row(self) -> tuple[int, str]:
+        """The width and the dtype of an entry in its page."""
+        if self.fp8_rank is None:
+            return self.width, self.dtype
+        return fp8_rows.row_width(self.width, self.fp8_rank), fp8_rows.DTYPE
+
     def entry_bytes(self, shards: int) -> int:
-        """Of one token's entries in all layers, on a device that has them."""
-        width = self.width // shards if is_split((self.axis,)) else self.width
-        return self.layers * width * jnp.dtype(self.dtype).itemsize
+        """Of one token's cached entries in all layers, on a device that has them."""
+        return self._bytes(shards, *self.row)
+
+    def new_entry_bytes(self, shards: int) -> int:
+        """The same, before they are cached."""
+        return self._bytes(shards, self.width, self.dtype)
+
+    def _bytes(self, shards: int, width: int, dtype: str) -> int:
+        width = width // shards if is_split((self.axis,)) else width
+        return self.layers * width * jnp.dtype(dtype).itemsize
 
     def pages_per_device(self, pages: int, shards: int) -> int:
         return -(-pages // shards) if self.splits_pages else pages
@@ -91,9 +107,10 @@ class CacheLayout:
     def allocate(self, pages: int, mesh: Mesh) -> Cache:
         if self.splits_pages:
             pages = self.pages_per_device(pages, mesh.size) * mesh.size
-        shape = (pages, PAGE_SIZE, self.width)
+        width, dtype = self.row
+        shape = (pages, PAGE_SIZE, width)
         sharding = NamedSharding(mesh, self.spec)
-        return tuple(jnp.zeros(shape, self.dtype, device=sharding) for _ in range(self.layers))
+        return tuple(jnp.zeros(shape, dtype, device=sharding) for _ in range(self.layers))
 
 
 def pages_for(tokens: int) -> int:
@@ -122,5 +139,7 @@ def append(
     # The other entries aim past the last page and are dropped, never clamped onto live ones.
     pages = jnp.where(index < counts[:, None], pages, NO_PAGE)
     entries = kv.reshape(layers, -1, width)
+    if fp8_rows.holds_fp8(cache[0]):
+        entries = fp8_rows.pack(entries, fp8_rows.rank_of(cache[0], width))
     places = sources.ravel(), pages.ravel(), rows.ravel()
     return write_entries(cache, entries, *places, backend=backend)

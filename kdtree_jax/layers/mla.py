@@ -128,6 +128,7 @@ class MLA(nnx.Module):
             config.rope.turns(positions),
             eps=self.kv_a_layernorm.eps,
             interleaved=config.rope.interleaved,
+            fp8=self.runtime.fp8_cache,
             backend=backend,
         )
         return x, q, absorbed

@@ -22,11 +22,17 @@ class Runtime:
     shards: int = 1
     kernel_backend: Backend = "auto"
     context_parallel: bool = False
+    fp8_cache: bool = False  # of an MLA target; a drafter's cache keeps `dtype`
 
     @property
     def splits_cache(self) -> bool:
         """Whether each page of the target's cache is on one device alone."""
         return self.context_parallel and self.shards > 1
+
+    @property
+    def kv_cache_dtype(self) -> str:
+        """As the option names it."""
+        return "fp8" if self.fp8_cache else "auto"
 
     def shard_index(self) -> Int32[Array, ""]:
         return lax.axis_index(MESH_AXIS) if self.shards > 1 else jnp.int32(0)

@@ -30,6 +30,7 @@ from kdtree_jax.text import Tokenizer, read_tokenizer
 from kdtree_jax.text.grammar.compiler import GrammarCompiler
 from pallas_kernels import backends
 from pallas_kernels.backends import Fallback
+from pallas_kernels.fp8 import rows as fp8_rows
 
 _HEAVY_OPS = ("verify_attention", "grouped_attention", "routed_experts")
 
@@ -57,6 +58,10 @@ class Blueprint:
                 f"context_parallel needs a model with MLA, and {source.name} has none; "
                 "the devices already split its cache by key-value heads"
             )
+        if (fp8 := options.kv_cache_dtype == "fp8") and not config.has_latent_cache:
+            raise UserError(
+                f"kv_cache_dtype fp8 needs a model with MLA, and {source.name} has none; use auto"
+            )
         draft_source, draft_config = (
             _read_drafter(options, config) if with_drafter else (None, None)
         )
@@ -72,8 +77,14 @@ class Blueprint:
             dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
         split_sizes = _split_sizes(config, draft_config)
         shards = choose_shards(options.tensor_parallel_size, jax.device_count(), split_sizes)
-        runtime = Runtime(dtype, shards, options.kernel_backend, options.context_parallel)
+        runtime = Runtime(dtype, shards, options.kernel_backend, options.context_parallel, fp8)
         target = config.build(runtime)
+        layout = target.cache_layout()
+        if layout.fp8_rank is not None and not fp8_rows.can_hold(layout.width, layout.fp8_rank):
+            raise UserError(
+                "kv_cache_dtype fp8 needs an even kv_lora_rank and a qk_rope_head_dim of at least "
+                f"{fp8_rows.EXPONENT_BITS}; use auto for {source.name}"
+            )
         if why_no_images := _why_no_images(options, source, target):
             target = target.without_vision()
         images = None

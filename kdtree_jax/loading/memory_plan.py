@@ -62,7 +62,7 @@ class Footprint:
             drafter = build_drafter(drafter.config, runtime)
         target_bytes = bytes_per_device(target, shards)
         layouts = cache_layouts(target, drafter)
-        entries = sum(layout.entry_bytes(shards) for layout in layouts)
+        entries = sum(layout.new_entry_bytes(shards) for layout in layouts)
         in_layers = 4 * _VECTORS_PER_TOKEN * config.hidden_size + entries
         logits = 4 * (_LOGIT_COPIES * config.vocab_size // shards)
         workspace = passes.largest * (in_layers + logits)
@@ -113,7 +113,7 @@ class MemoryPlan:
     footprint: Footprint
     max_model_len: int
     pages: int
-    other_way: Footprint | None  # with `context_parallel` switched, where that changes anything
+    other_ways: dict[str, Footprint]  # by the flag that is switched, where that changes anything
     scratch: int = 0  # that all-reduces over NVLink keep, outside JAX's pool
     has_long_pass: bool = False
 
@@ -129,7 +129,7 @@ class MemoryPlan:
         max_cache_tokens: int | None = None,
     ) -> "MemoryPlan":
         footprint = Footprint.of(blueprint, passes)
-        other_way = _other_way(blueprint, passes)
+        other_ways = _other_ways(blueprint, passes)
         pages = footprint.pages_within(memory.limit)
         needed = pages_for(max_cache_tokens or max_model_len or 1)
         if pages < needed:
@@ -138,13 +138,13 @@ class MemoryPlan:
         longest = blueprint.target.config.max_positions
         if max_cache_tokens is not None:
             max_model_len = max_model_len or min(longest, max_cache_tokens)
-            return cls(memory, footprint, max_model_len, needed, other_way)
+            return cls(memory, footprint, max_model_len, needed, other_ways)
         if memory.fraction is None:
             modest = _CPU_CACHE_BYTES // (footprint.shards * footprint.per_token * PAGE_SIZE)
             pages = min(pages, max(needed, modest))
         max_model_len = max_model_len or min(longest, pages * PAGE_SIZE)
         pages = min(pages, max_num_seqs * pages_for(max_model_len))
-        return cls(memory, footprint, max_model_len, pages, other_way)
+        return cls(memory, footprint, max_model_len, pages, other_ways)
 
     def with_long_pass(self, *, may_shrink: bool) -> "MemoryPlan":
         """Unchanged, unless that leaves the whole context and nearly all of the cache."""
@@ -197,18 +197,24 @@ class MemoryPlan:
                 f"With NVLink, all-reduces keep up to {_size(self.scratch)} of the "
                 f"{_size(self.memory.outside_the_pool)} outside the limit."
             )
-        if self.other_way is not None:
-            way = "Without" if footprint.splits_pages else "With"
-            other_fit = self.other_way.pages_within(self.memory.limit) * PAGE_SIZE
-            text.append(f"{way} --context-parallel, {other_fit:,} would fit.")
+        for way, other in self.other_ways.items():
+            text.append(f"{way}, {other.pages_within(self.memory.limit) * PAGE_SIZE:,} would fit.")
         return "\n".join(text)
 
 
-def _other_way(blueprint: Blueprint, passes: Passes) -> Footprint | None:
+def _other_ways(blueprint: Blueprint, passes: Passes) -> dict[str, Footprint]:
     runtime = blueprint.target.runtime
-    if runtime.shards == 1 or not blueprint.target.config.has_latent_cache:
-        return None
-    return Footprint.of(blueprint, passes, context_parallel=not runtime.context_parallel)
+    if not blueprint.target.config.has_latent_cache:
+        return {}
+    switches = {"fp8_cache": "--kv-cache-dtype fp8"}
+    if runtime.shards > 1:
+        switches["context_parallel"] = "--context-parallel"
+    ways = {}
+    for name, flag in switches.items():
+        is_on = getattr(runtime, name)
+        way = f"{'Without' if is_on else 'With'} {flag}"
+        ways[way] = Footprint.of(blueprint, passes, **{name: not is_on})
+    return ways
 
 
 def _refusal(
@@ -224,10 +230,14 @@ def _refusal(
     fixes = []
     if fit := footprint.pages_within(memory.limit):
         fixes.append(f"{option} {fit * PAGE_SIZE}")
-    split = None if footprint.splits_pages else _other_way(blueprint, passes)
+    other_ways = _other_ways(blueprint, passes)
+    split = other_ways.get("With --context-parallel")
     splitting_fits = split is not None and split.pages_within(memory.limit) >= pages
     if splitting_fits:
         fixes.append("context_parallel")
+    fp8 = other_ways.get("With --kv-cache-dtype fp8")
+    if fp8 is not None and fp8.pages_within(memory.limit) >= pages:
+        fixes.append("kv_cache_dtype fp8 (which changes the outputs)")
     if memory.fraction is not None:
         raised = memory.limit / memory.fraction * COMMAND_FRACTION
         if footprint.pages_within(raised) >= pages:

@@ -156,6 +156,7 @@ class Metrics:
         labels = {
             "model_name": self._model_name,
             "block_size": str(PAGE_SIZE),
+            "cache_dtype": config.blueprint.target.runtime.kv_cache_dtype,
             "num_gpu_blocks": str(config.plan.pages),
             "enable_prefix_caching": str(config.prefix_caching),
         }

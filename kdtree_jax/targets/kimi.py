@@ -179,10 +179,14 @@ class Kimi(nnx.Module):
         return self.lm_head(hidden)
 
     def cache_layout(self) -> CacheLayout:
-        width = self.config.attention.geometry.span
+        attention = self.config.attention
         runtime = self.runtime
         return CacheLayout(
-            self.config.num_layers, width, runtime.dtype, splits_pages=runtime.splits_cache
+            self.config.num_layers,
+            attention.geometry.span,
+            runtime.dtype,
+            splits_pages=runtime.splits_cache,
+            fp8_rank=attention.kv_rank if runtime.fp8_cache else None,
         )
 
     def attention_workspace(self, tokens: int) -> int:
@@ -201,7 +205,7 @@ class Kimi(nnx.Module):
         wanted = (runtime.kernel_backend, runtime.dtype)
         shard_width = config.moe.width // runtime.shards
         return {
-            op: attention_backend(op, *wanted, config.attention.geometry),
+            op: attention_backend(op, *wanted, config.attention.geometry, runtime.fp8_cache),
             "route": route_backend(runtime.kernel_backend),
             "routed_experts": routed_experts_backend(
                 *wanted, config.hidden_size, shard_width, packed=config.moe.packed

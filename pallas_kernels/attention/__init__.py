@@ -109,7 +109,7 @@ def check_latent_cache(
     check: Arguments, cache: Any, dtype: DTypeLike, width: int, rank: int
 ) -> Array:
     """It holds entries of `width` values as they are, or as FP8 rows."""
-    if getattr(cache, "dtype", None) == fp8_rows.DTYPE and rank % 2 == 0:
+    if getattr(cache, "dtype", None) == fp8_rows.DTYPE and fp8_rows.can_hold(width, rank):
         shape = f"pages {PAGE_SIZE} {fp8_rows.row_width(width, rank)}"
         return check.array("cache", cache, shape, fp8_rows.DTYPE)
     return check.array("cache", cache, f"pages {PAGE_SIZE} W", dtype)

@@ -22,9 +22,17 @@ LARGEST_ROTARY = float(jnp.finfo(jnp.bfloat16).max)
 _E4M3 = jnp.finfo(jnp.float8_e4m3fn)
 
 
+def can_hold(width: int, rank: int) -> bool:
+    return rank % 2 == 0 and width - rank >= EXPONENT_BITS
+
+
 def row_width(width: int, rank: int) -> int:
     """Of the row for an entry of `width` values, whose first `rank` are the latent."""
     return width - rank // 2
+
+
+def rank_of(rows: Int16[Array, "... row"], width: int) -> int:
+    return 2 * (width - rows.shape[-1])
 
 
 def holds_fp8(cache: Array) -> bool:

@@ -238,15 +238,17 @@ def test_kimis_calls_have_one_devices_shapes_and_lower_for_cuda(pretend_hopper):
     assert "call @mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-def test_random_inputs_give_every_twin_real_work(toy_target, toy_drafter):
-    calls = calls_of(
-        Options(toy_target, toy_drafter, tensor_parallel_size=2, context_parallel=True)
-    )
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_random_inputs_give_every_twin_real_work(cache, toy_target, toy_drafter):
+    options = {"tensor_parallel_size": 2, "context_parallel": True, "kv_cache_dtype": cache}
+    calls = calls_of(Options(toy_target, toy_drafter, **options))
     by_op = defaultdict(list)
     for call in calls:
         by_op[call.op.__name__].append((call, random_inputs(call)))
     assert by_op.keys() >= {"partial_attention", "merge_and_project", "write_entries"}
     for name, made in by_op.items():
+        if cache == "fp8" and "cache" not in made[0][1]:
+            continue
         call, inputs = made[:2][-1]  # for most ops, the round with trees
         results = kernels.lower(call, backend="xla").compile()(**inputs)
         for array in kernels._comparable(call, results):

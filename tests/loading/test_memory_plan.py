@@ -29,7 +29,10 @@ def kimi_plan(card, shards=8, context_parallel=False, **sizes):
     return EngineConfig.make(options, memory=DeviceMemory.named(card)).plan
 
 
-@pytest.mark.parametrize(("shards", "split"), [(1, {}), (8, {}), (8, {"context_parallel": True})])
+@pytest.mark.parametrize(
+    ("shards", "split"),
+    [(1, {}), (8, {}), (8, {"context_parallel": True}), (1, {"kv_cache_dtype": "fp8"})],
+)
 def test_the_plan_counts_the_bytes_that_a_device_holds(
     shards, split, load_on, toy_target, toy_drafter
 ):
@@ -62,8 +65,20 @@ def test_an_rtx_pro_6000_needs_the_raised_pool():
     device_memory.raise_memory_fraction()
     fit = kimi_plan("RTX PRO 6000").max_model_len
     assert 150_000 < fit < 262_144
-    with pytest.raises(UserError, match=f"fit with max_model_len {fit}, or context_parallel, or"):
+    with pytest.raises(
+        UserError, match=f"fit with max_model_len {fit}, or context_parallel, or kv_ca"
+    ):
         kimi_plan("RTX PRO 6000", max_model_len=262_144)
+
+
+def test_an_fp8_cache_holds_a_whole_context_on_rtx_pro_6000s():
+    device_memory.raise_memory_fraction()
+    usual, fp8 = (kimi_plan("RTX PRO 6000", kv_cache_dtype=each) for each in ("auto", "fp8"))
+    assert fp8.footprint.per_token == 61 * 640 + 24_576 // 8
+    assert fp8.max_model_len == 262_144
+    assert fp8.total_bytes <= fp8.memory.limit
+    assert f"With --kv-cache-dtype fp8, {fp8.pages * 64:,} would fit" in usual.describe()
+    assert f"Without --kv-cache-dtype fp8, {usual.pages * 64:,} would fit" in fp8.describe()
 
 
 @pytest.mark.parametrize(("card", "tokens"), [("RTX PRO 6000", 1_100_000), ("H200", 4_500_000)])

@@ -252,6 +252,7 @@ def test_the_metrics_add_up(llm, slow_steps):
         assert remote.metric("gpu_prefix_cache_hit_rate") == 64 / 140
         pages = str(llm._config.plan.pages)
         assert remote.metric("cache_config_info", block_size="64", num_gpu_blocks=pages) == 1
+        assert remote.metric("cache_config_info", cache_dtype="auto") == 1
 
         def seconds(name):
             assert remote.metric(f"{name}_seconds_count", model_name=MODEL) == 2

@@ -34,6 +34,8 @@ def parse(line):
         ),
         ("--max-model-len -1 -pp 1 --block-size 64 --max-num-batched-tokens 8k -dcp 1", ""),
         ("--decode-context-parallel-size 8", "--context-parallel"),
+        ("--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype fp8"),
+        ("--kv-cache-dtype bfloat16", ""),
         ("--load-format fastsafetensors --dtype float", "--dtype float32"),
         (
             """--speculative-config '{"model": "c/d", "num_speculative_tokens": 8}'""",
@@ -65,7 +67,7 @@ def test_vllms_flags_are_read_as_ours(theirs, ours):
         ("--compilation_config.pass_config.fuse_allreduce_rms true", "has no counterpart"),
         ("--kt-cpuinfer 96", "--kt-cpuinfer is not a flag here, and has no counterpart"),
         ("--max-num-seq 2", "did you mean --max-num-seqs"),
-        ("--kv-cache-dtype fp8", "can only be auto"),
+        ("--kv-cache-dtype fp8_e5m2", "use fp8, which is e4m3"),
         ("--block-size 16", "can only be 64"),
         ("--scheduling-policy fcfs", "equal share"),
         ("-dp 2", "behind a router"),
@@ -119,17 +121,20 @@ def test_a_dry_run_plans_kimi_for_cards_that_are_not_here(dry_run):
     line = MOONSHOT.format(model="preset:kimi-k2.6", devices=8) + " --device-memory h200"
     speculation = json.dumps({"model": "preset:kimi-k2.6-dflash", "num_speculative_tokens": 7})
     line += f" --load-format dummy -dcp 8 --max-model-len 256K -sc '{speculation}'"
-    report = dry_run(line + " --gpu-memory-utilization 0.85")
+    report = dry_run(line + " --gpu-memory-utilization 0.85 --kv-cache-dtype fp8")
     for part in (
         "devices: 8 x h200",
         "kimi-k2.6-dflash; tree budget 7",
         "context: 262,144 tokens; 32 requests at once",
         "split by --context-parallel",
+        "tokens in FP8",
         "85% of the card",
         "-dcp is read as --context-parallel",
         "not needed here: --mm-encoder-tp-mode --trust-remote-code",
     ):
         assert part in report
+    with pytest.raises(UserError, match="is bfloat16, but the cache has the model's float32"):
+        dry_run("--kv-cache-dtype bfloat16 --dtype float32")
     with pytest.raises(UserError, match="-dcp can only be 1 or 8"):
         dry_run(line.replace("-dcp 8", "-dcp 2"))
     with pytest.raises(UserError, match=r"does not fit.*--gpu-memory-utilization sets"):

@@ -286,8 +286,8 @@ def _unpacked_target():
     return tensors | {f"{name}.weight": matrix(tensors, name) for name in packed}
 
 
-def reference_logits(token_ids):
-    return kimi.forward(TARGET, _unpacked_target(), np.array(token_ids))[0]
+def reference_logits(token_ids, fp8=False):
+    return kimi.forward(TARGET, _unpacked_target(), np.array(token_ids), fp8=fp8)[0]
 
 
 def assert_greedy(prompt_ids, output_ids):

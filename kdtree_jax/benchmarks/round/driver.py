@@ -18,7 +18,7 @@ from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine.auto.tuner import UNAFFORDABLE
 from kdtree_jax.engine.request import Request
-from kdtree_jax.layers.cache import pages_for
+from kdtree_jax.layers.cache import CacheLayout, pages_for
 from kdtree_jax.runner.buckets import GPU_PREFILL_SIZES, Buckets, Mode, RoundSize
 from kdtree_jax.runner.model_runner import ModelRunner
 from kdtree_jax.runner.prompt_steps import PrefillStep, StartStep
@@ -26,6 +26,7 @@ from kdtree_jax.runner.report import Report, read_outcomes
 from kdtree_jax.runner.step import Step
 from kdtree_jax.scheduler.plan import Start, Tile
 from kdtree_jax.scheduler.sequence import Sequence
+from pallas_kernels.fp8 import rows as fp8_rows
 
 _UNTIMED_ROUNDS = 4
 _TIMED_ROUNDS = 24
@@ -104,7 +105,8 @@ class Driver:
         self._runners = {True: make(weights), False: make(weights.without_drafter())}
         for runner in self._runners.values():
             # Attention on zeros would run faster than on real entries.
-            runner.state = runner.state.with_caches(jax.tree.map(_noise, runner.state.caches))
+            noise = partial(_noise, layout=weights.target.cache_layout())
+            runner.state = runner.state.with_caches(jax.tree.map(noise, runner.state.caches))
 
     def compile(self, jobs: Iterable[Job]) -> None:
         steps: dict[bool, list[Step]] = {True: [], False: []}
@@ -182,6 +184,10 @@ class Driver:
             raise RuntimeError(f"{job.label}: a tree was not full, or the request stopped")
 
 
-@partial(jax.jit, donate_argnums=0)
-def _noise(pages: jax.Array) -> jax.Array:
+@partial(jax.jit, donate_argnums=0, static_argnames="layout")
+def _noise(pages: jax.Array, layout: CacheLayout) -> jax.Array:
+    """`layout` is the target's, which alone may hold FP8."""
+    if layout.fp8_rank is not None and fp8_rows.holds_fp8(pages):
+        entries = jax.random.normal(jax.random.key(0), (*pages.shape[:2], layout.width))
+        return pages + fp8_rows.pack(entries, layout.fp8_rank)
     return pages + jax.random.normal(jax.random.key(0), pages.shape, pages.dtype)
