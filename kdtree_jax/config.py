@@ -67,6 +67,8 @@ class EngineConfig:
         bound_by_experts = on_gpu and _has_large_experts(blueprint.target)
         if bound_by_experts and fixed is None:
             buckets = replace(buckets, expert_share=config.expert_share)
+        if bound_by_experts:
+            buckets = buckets.with_riders()
         if blueprint.images is not None:
             buckets = buckets.with_images(blueprint.images.sizing.most_tokens)
         offloading = None

@@ -39,6 +39,7 @@ class Verified(NamedTuple):
     taps: tuple[Float[Array, "B Q hidden"], ...]  # the layers' outputs that the drafter reads
 
 
+Nodes = tuple[Int32[Array, "B Q"], AttentionMetadata]  # their tokens, and what they see
 Outcome = tuple[Rows, RoundResult]
 
 
@@ -77,11 +78,15 @@ def draft_tree(
         return tree if prices is None else cut_tree(tree, prices)
 
 
+def nodes_to_verify(shape: TreeShape, rows: Rows, tree: Tree) -> Nodes:
+    rows, running = _running(rows, shape)
+    metadata = AttentionMetadata(rows.page_table, rows.lengths, tree.node_depths, tree.visibility)
+    return jnp.where(running[:, None], tree.node_token_ids, PAD), metadata
+
+
 @jax.named_scope("verify")
 def verify(shape: TreeShape, weights: Weights, caches: Caches, rows: Rows, tree: Tree) -> Verified:
-    rows, running = _running(rows, shape)
-    node_ids = jnp.where(running[:, None], tree.node_token_ids, PAD)
-    metadata = AttentionMetadata(rows.page_table, rows.lengths, tree.node_depths, tree.visibility)
+    node_ids, metadata = nodes_to_verify(shape, rows, tree)
     out = weights.target(node_ids, caches.target, metadata, weights.tap_ids)
     return Verified(out.hidden, jnp.stack(out.kv), out.taps)
 

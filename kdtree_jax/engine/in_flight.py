@@ -61,6 +61,7 @@ class SentRound(NamedTuple):
     choice: TreeChoice
     workload: Workload | None  # None if `auto` did not choose this round
     result: RoundResult | None  # if the engine was made to show its trees
+    rode: bool  # whether the prefill pass before it verified its trees
 
 
 class Pipeline[Sent]:

@@ -1,7 +1,7 @@
 """The engine thread's work: plan a step, send it to the device, and read the one before.
 
-A step is a prefill pass, a round, or both. It is sent before the last is read, so that the device
-does not wait for the host.
+A step is a prefill pass, a round, or both, and then the round rides along in the pass if it can.
+A step is sent before the last is read, so that the device does not wait for the host.
 """
 
 import time
@@ -29,7 +29,7 @@ from kdtree_jax.engine.offloading import Offloader
 from kdtree_jax.hosts.agreement import Decide
 from kdtree_jax.images.prompt_image import PromptImage
 from kdtree_jax.runner.buckets import Batch, Mode
-from kdtree_jax.runner.model_runner import ModelRunner
+from kdtree_jax.runner.model_runner import ModelRunner, OpenRound
 from kdtree_jax.runner.report import read_outcomes, read_rows
 from kdtree_jax.scheduler.host_pages import Copies
 from kdtree_jax.scheduler.pass_budget import PassBudget
@@ -69,6 +69,7 @@ class EngineLoop:
         self._tuner = Tuner(budgets, slots=buckets.max_num_seqs, expert_share=buckets.expert_share)
         self._batches = BatchPolicy(runner)
         self._pipeline = Pipeline[SentPrefill | SentRound](self._clock)
+        self._pass_seconds = 0.0  # of the last prefill pass that was read
 
     @property
     def idle(self) -> bool:
@@ -105,9 +106,11 @@ class EngineLoop:
         if not any(sequence.needs_another_round for sequence in plan.decodes):
             plan.decodes = []
         sending = bool(plan.tiles or plan.decodes)
+        riders = self._riders(plan)
         if sending:
-            self._send(plan, was_idle)
-        self._read_all_but(int(sending))
+            self._send(plan, riders, was_idle)
+        # The rest of a round that rides along is too short to keep the device busy.
+        self._read_all_but(2 if riders else int(sending))
         for sequence, error in self.image_feed.end_step(idle=not sending).items():
             self.ledger.fail([sequence], error)
 
@@ -142,7 +145,9 @@ class EngineLoop:
         return Scheduler(
             slots=buckets.max_num_seqs,
             pages=self.runner.pages,
-            budget=PassBudget(buckets.usual_tiles, buckets.long_tiles, expands),
+            budget=PassBudget(
+                buckets.usual_tiles, buckets.long_tiles, expands, buckets.rider_tiles
+            ),
             round_tokens=buckets.shapes[-1].longest_path,
             lookahead=2 * buckets.shapes[-1].longest_path,  # the round in flight, and the next
             has_pixels=self.image_feed.is_ready,
@@ -177,10 +182,17 @@ class EngineLoop:
         holder = self.grammar_queue if sequence in self.grammar_queue.pending else self.scheduler
         holder.remove(sequence)
 
-    def _send(self, plan: StepPlan, was_idle: bool) -> None:
+    def _riders(self, plan: StepPlan) -> list[Sequence]:
+        """Those whose round the prefill pass verifies. One that starts in it joins the next."""
+        starting = {start.sequence for start in plan.starts}
+        streams = [each for each in plan.decodes if each not in starting] if plan.tiles else []
+        return streams if self.runner.buckets.rider_tiles(len(streams)) else []
+
+    def _send(self, plan: StepPlan, riders: list[Sequence], was_idle: bool) -> None:
         for start in plan.starts:
             self._tuner.start(start.sequence.held_slot)
-        rows, mode, *trees = self._decide(partial(self._choose, plan.decodes, was_idle))
+        decodes = [] if riders else plan.decodes
+        rows, mode, *trees = self._decide(partial(self._choose, decodes, was_idle))
         batch = Batch(rows, Mode(mode))
         scoring = any(sequence.tokens_to_score(page) for sequence, page in plan.tiles)
         images = any(sequence.images for sequence, _ in plan.tiles)
@@ -188,12 +200,18 @@ class EngineLoop:
             # A step that ended while this compiles would seem to have taken no time.
             jax.block_until_ready([step.report for step in self._pipeline.steps])
             self.runner.prepare([batch], scoring=scoring, images=images)
+        if riders and (size := self.runner.buckets.riders):
+            with self._pipeline.dispatching():
+                opened = self.runner.open_round(riders, size, riding=True)
         if plan.tiles:
             with self._pipeline.dispatching():
-                sent = self._send_prefill(plan, batch.mode, scoring)
+                sent = self._send_prefill(plan, riders, batch.mode, scoring)
             self._pipeline.add(sent)
-        if plan.decodes:
-            self._send_round(plan.decodes, batch, TreeChoice(*trees))
+        if riders:  # `auto` neither chooses such a round nor learns from its time
+            choice = TreeChoice(opened.size.tree.budget)
+            self._close_round(riders, opened, batch.mode, choice, None, rode=True)
+        if decodes:
+            self._send_round(decodes, batch, TreeChoice(*trees))
 
     def _choose(self, decodes: list[Sequence], was_idle: bool) -> list[Any]:
         """The batch and the trees, as JSON. Measured times decide them, so only one host may."""
@@ -213,10 +231,12 @@ class EngineLoop:
         kind = batch, any(sequence.matcher for sequence in decodes)
         return workload_of(kind, [len(sequence.token_ids) for sequence in decodes])
 
-    def _send_prefill(self, plan: StepPlan, mode: Mode, scoring: bool) -> SentPrefill:
+    def _send_prefill(
+        self, plan: StepPlan, riders: list[Sequence], mode: Mode, scoring: bool
+    ) -> SentPrefill:
         runner = self.runner
         began = time.monotonic()
-        report = runner.prefill(plan.tiles, self.image_feed.encode(plan.tiles))
+        report = runner.prefill(plan.tiles, self.image_feed.encode(plan.tiles), riders)
         scored = []
         if scoring:
             report = runner.score(plan.tiles)
@@ -236,27 +256,40 @@ class EngineLoop:
         runner = self.runner
         sizes = runner.buckets.round_sizes_for(batch.size)
         [size] = (each for each in sizes if each.tree.budget == choice.budget)
-        members = list(map(Member.of, decodes))
-        workload = self._workload(batch, decodes)
-        for sequence in decodes:
-            sequence.passes_in_flight += 1
         with self._pipeline.dispatching():
             opened = runner.open_round(decodes, size, choice.prices)
+        self._close_round(decodes, opened, batch.mode, choice, self._workload(batch, decodes))
+
+    def _close_round(
+        self,
+        decodes: list[Sequence],
+        opened: OpenRound,
+        mode: Mode,
+        choice: TreeChoice,
+        workload: Workload | None,
+        *,
+        rode: bool = False,
+    ) -> None:
+        runner = self.runner
+        members = list(map(Member.of, decodes))
+        for sequence in decodes:
+            sequence.passes_in_flight += 1
         masks = None
         if any(sequence.matcher for sequence in decodes):
-            self._read_all_but(0)  # a mask follows from every earlier token
+            self._read_all_but(int(rode))  # a mask follows from every earlier token
             masks = tree_masks(staying(members), opened, runner.limits.vocab_size, self._decide)
         with self._pipeline.dispatching():
-            report, result = runner.close_round(opened, batch.mode, masks)
-        self._pipeline.add(SentRound(report, members, choice, workload, result))
+            report, result = runner.close_round(opened, mode, masks)
+        self._pipeline.add(SentRound(report, members, choice, workload, result, rode))
 
     def _read_all_but(self, newest: int) -> None:
         while len(self._pipeline.steps) > newest:
             sent, seconds = self._pipeline.collect(lambda sent: sent.report.block_until_ready())
             if isinstance(sent, SentPrefill):
                 self._read_prefill(sent, seconds)
+                self._pass_seconds = seconds
             else:
-                self._read_round(sent, seconds)
+                self._read_round(sent, seconds + sent.rode * self._pass_seconds)
             self.ledger.flush()
 
     def _read_prefill(self, sent: SentPrefill, seconds: float) -> None:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool, Float, Int32, Num
+from jaxtyping import Array, Bool, Float, Int32, Num, Shaped
 
 from kdtree_jax.sharding import is_split, partition_spec
 from pallas_kernels.attention.geometry import PAGE_SIZE
@@ -27,6 +28,25 @@ class Share(NamedTuple):
     visibility: Bool[Array, "B shards*Q Q"]  # for each device's queries in turn
 
 
+class Riders(NamedTuple):
+    """R trees of N nodes that a prefill pass verifies, in tiles that no prompt uses.
+
+    Only attention tells them from the prompts' tokens.
+    """
+
+    places: Int32[Array, "R N"]  # among the pass's tokens. An idle row may lie past their end
+    metadata: "AttentionMetadata"
+
+    def take(self, tokens: Shaped[Array, "B Q *rest"]) -> Shaped[Array, "R N *rest"]:
+        return lax.collapse(tokens, 0, 2).take(self.places, 0, mode="fill", fill_value=0)
+
+    def put(
+        self, tokens: Shaped[Array, "B Q *rest"], nodes: Shaped[Array, "R N *rest"]
+    ) -> Shaped[Array, "B Q *rest"]:
+        flat = lax.collapse(tokens, 0, 2).at[self.places]
+        return flat.set(nodes, mode="drop", unique_indices=True).reshape(tokens.shape)
+
+
 class AttentionMetadata(NamedTuple):
     """Where Q new tokens sit, and what they see besides the cached context."""
 
@@ -37,10 +57,14 @@ class AttentionMetadata(NamedTuple):
     # Packed prefill only: how many of each row's tokens a layer caches before it attends.
     write_counts: Int32[Array, "B"] | None = None
     share: Share | None = None
+    riders: Riders | None = None
 
     @property
     def positions(self) -> Int32[Array, "B Q"]:
-        return self.lengths[:, None] + self.depths
+        positions = self.lengths[:, None] + self.depths
+        if self.riders is None:
+            return positions
+        return self.riders.put(positions, self.riders.metadata.positions)
 
     def write_ahead(self, pages: Pages, kv: Float[Array, "B Q width"]) -> Pages:
         """The pages to attend to. In packed prefill, a row's context may be in this very pass."""

@@ -42,6 +42,8 @@ def on_this_device(metadata: AttentionMetadata, runtime: Runtime) -> AttentionMe
     """Makes the metadata write only this device's pages, and adds its share of the keys."""
     if not runtime.splits_cache:
         return metadata
+    if (riders := metadata.riders) is not None:
+        riders = riders._replace(metadata=on_this_device(riders.metadata, runtime))
     page_table = own_pages(metadata.page_table, runtime)
     batch, columns = page_table.shape
     starts = jnp.arange(columns, dtype=jnp.int32) * PAGE_SIZE
@@ -56,7 +58,7 @@ def on_this_device(metadata: AttentionMetadata, runtime: Runtime) -> AttentionMe
     ours = queries % runtime.shards == runtime.shard_index()
     visibility = jnp.tile(metadata.visibility & ours[:, None], (1, runtime.shards, 1))
     share = Share(packed, tokens.sum(1, dtype=jnp.int32), visibility)
-    return metadata._replace(page_table=page_table, share=share)
+    return metadata._replace(page_table=page_table, share=share, riders=riders)
 
 
 def attend(

@@ -103,6 +103,10 @@ class MLA(nnx.Module):
         x, q, absorbed = self.attention_inputs(norm, stream, metadata.positions, backend)
         pages = metadata.write_ahead(pages, absorbed.entries)
         values = self._attend(q, absorbed, pages, metadata)
+        if (riders := metadata.riders) is not None:
+            of_nodes = Absorbed.of(riders.take(absorbed.q), riders.take(absorbed.entries))
+            attended = self._attend(riders.take(q), of_nodes, pages, riders.metadata)
+            values = riders.put(values, attended)
         stream = out_of_block(x, values, self.o_proj, self.runtime, backend)
         return stream, absorbed.entries, pages
 

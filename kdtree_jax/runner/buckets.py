@@ -15,9 +15,10 @@ from pallas_kernels.attention.geometry import PAGE_SIZE
 CPU_BUDGETS = 0, 7
 # Tokens in a prefill pass. On a GPU a pass of any size reads nearly every expert, so it takes that
 # many to keep the card busy.
-GPU_PREFILL_SIZES = 128, 512, 1024, 2048
+GPU_PREFILL_SIZES = 128, 512, 1280, 2048
 CPU_PREFILL_SIZES = (128,)
 LONG_PASS = 8192  # only for when no stream would have to wait for it
+_LONG_TILES = pages_for(LONG_PASS)
 # An image's tokens, below the largest: an icon, and screens of 1280 x 720 and 1920 x 1080.
 IMAGE_SIZES = 256, 1280, 2816
 # A larger round is bound by arithmetic, so doubling its trees cannot pay.
@@ -82,7 +83,7 @@ class Buckets:
     fast_all_reduce: tuple[RoundSize, ...] = ()  # the rounds that use XLA's own kernel, not NCCL
     token_tile: int = 1  # a plain round of several rows is padded to at least this many
     image_tokens: tuple[int, ...] = ()  # that the vision tower encodes at once, rising
-    long_tiles: int = 0  # of the long pass, which is the last of `prefill_tiles`; 0 without one
+    riders: RoundSize | None = None  # of every round that rides along in a prefill pass
 
     @classmethod
     def make(
@@ -96,8 +97,15 @@ class Buckets:
         return cls(tuple(sorted(shapes)), tuple(tiles), max_num_seqs, modes=modes, token_tile=tile)
 
     def with_long_pass(self) -> "Buckets":
-        tiles = pages_for(LONG_PASS)
-        return replace(self, prefill_tiles=(*self.prefill_tiles, tiles), long_tiles=tiles)
+        return replace(self, prefill_tiles=(*self.prefill_tiles, _LONG_TILES))
+
+    def with_riders(self) -> "Buckets":
+        """Rounds ride along with the smallest tree, whose nodes cost little in a pass that reads
+        every expert anyway. They may take a quarter of the largest pass."""
+        tree = self.shapes[:2][-1]
+        room = self.usual_tiles * PAGE_SIZE // 4
+        sizes = [size for size in self.round_sizes if size.tree == tree and size.nodes <= room]
+        return replace(self, riders=sizes[-1]) if sizes and self.max_num_seqs > 1 else self
 
     def with_images(self, most_tokens: int) -> "Buckets":
         largest = pages_for(most_tokens) * PAGE_SIZE
@@ -121,7 +129,12 @@ class Buckets:
     @property
     def usual_tiles(self) -> int:
         """In the largest prefill pass besides the long one."""
-        return self.prefill_tiles[-2 if self.long_tiles else -1]
+        return max(tiles for tiles in self.prefill_tiles if tiles != _LONG_TILES)
+
+    @property
+    def long_tiles(self) -> int:
+        """0 if there is no long pass."""
+        return _LONG_TILES if _LONG_TILES in self.prefill_tiles else 0
 
     @property
     def tokens_a_pass(self) -> int:
@@ -140,6 +153,12 @@ class Buckets:
         plain_rows = rows if rows == 1 else max(rows, min(self.token_tile, self.max_num_seqs))
         sizes = [RoundSize(rows if shape.budget else plain_rows, shape) for shape in self.shapes]
         return sizes[:2] + [size for size in sizes[2:] if size.nodes <= _MOST_USEFUL_NODES]
+
+    def rider_tiles(self, streams: int) -> int:
+        """What their round takes of a prefill pass; 0 if it cannot ride along."""
+        if self.riders is None or streams > self.riders.rows:
+            return 0
+        return pages_for(streams * (self.riders.tree.budget + 1))
 
     def tiles_for(self, live: int) -> int:
         return next(tiles for tiles in self.prefill_tiles if tiles >= live)

@@ -1,7 +1,7 @@
 """Owns the device's arrays, and turns the scheduler's plans into steps."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -22,7 +22,14 @@ from kdtree_jax.runner.buckets import Batch, Buckets, Mode, RoundSize
 from kdtree_jax.runner.image_steps import EncodeStep
 from kdtree_jax.runner.masks import Masks
 from kdtree_jax.runner.programs import Programs
-from kdtree_jax.runner.prompt_steps import CopyStep, NewRow, PrefillStep, ScoreStep, StartStep
+from kdtree_jax.runner.prompt_steps import (
+    CopyStep,
+    MixedStep,
+    NewRow,
+    PrefillStep,
+    ScoreStep,
+    StartStep,
+)
 from kdtree_jax.runner.report import Report
 from kdtree_jax.runner.round_steps import (
     ChooseStep,
@@ -102,7 +109,7 @@ class ModelRunner:
     ) -> None:
         """Compiles all that these batches can need, all prefill, and what else is asked for."""
         batches = list(batches)
-        steps: list[Step] = [*map(PrefillStep, self.buckets.prefill_tiles), CopyStep()]
+        steps: list[Step] = [*map(self.prefill_step, self.buckets.prefill_tiles), CopyStep()]
         if self.offloading is not None:
             steps += [step(self.offloading.block_pages) for step in (SaveStep, LoadStep)]
         if scoring:
@@ -113,6 +120,9 @@ class ModelRunner:
             steps.append(StartStep(batch.mode))
             for size in self.buckets.round_sizes_for(batch.size):
                 steps += self.round_steps(size, batch.mode)
+            if (riders := self.buckets.riders) is not None:
+                steps += DraftStep(riders), ChooseStep(riders, batch.mode)
+                steps.append(self._commit_step(riders))
         self.compile(steps, progress=progress)
         self.ready.update(batches)
         self.can_score |= scoring
@@ -121,6 +131,12 @@ class ModelRunner:
     def is_prepared(self, batch: Batch, *, scoring: bool, images: bool) -> bool:
         lacks = (scoring and not self.can_score) or (images and not self.can_encode)
         return batch in self.ready and not lacks
+
+    def prefill_step(self, live_tiles: int) -> PrefillStep:
+        tiles = self.buckets.tiles_for(live_tiles)
+        if self.buckets.riders is None or tiles == self.buckets.long_tiles:
+            return PrefillStep(tiles)
+        return MixedStep(tiles, self.buckets.riders)
 
     def encode_steps(self) -> list[EncodeStep]:
         """By rising size."""
@@ -169,11 +185,17 @@ class ModelRunner:
         self.run(step, step.inputs(patches, grid, rows))
 
     def prefill(
-        self, tiles: list[Tile], image_rows: Int32[np.ndarray, "tiles 64"] | None = None
+        self,
+        tiles: list[Tile],
+        image_rows: Int32[np.ndarray, "tiles 64"] | None = None,
+        riders: Collection[Sequence] = (),
     ) -> Array:
-        """Returns an array that is ready when the pass has run."""
-        step = PrefillStep(self.buckets.tiles_for(len(tiles)))
-        return self.run(step, step.inputs(self.limits, tiles, image_rows))
+        """Also verifies the `riders`' trees. Returns an array that is ready once it has run."""
+        step = self.prefill_step(len(tiles) + self.buckets.rider_tiles(len(riders)))
+        inputs: list[Any] = [step.inputs(self.limits, tiles, image_rows)]
+        if isinstance(step, MixedStep):
+            inputs.append(self.programs.send(Seats.of(self.limits, list(riders), step.size.rows)))
+        return self.run(step, *inputs)
 
     def score(self, tiles: list[Tile]) -> Int32[Array, "tiles 64 1+2*K"]:
         """Of the pass that was just sent."""
@@ -192,16 +214,22 @@ class ModelRunner:
         sequences: list[Sequence],
         size: RoundSize,
         prices: list[list[float]] | None = None,
+        *,
+        riding: bool = False,
     ) -> OpenRound:
-        """Sends draft and verify. The trees are ready long before verify has run."""
+        """Sends draft and verify. The trees are ready long before verify has run.
+
+        If the round is `riding`, the next prefill pass must verify it.
+        """
         seats = self.programs.send(Seats.of(self.limits, sequences, size.rows))
         trees = None
-        if size.tree.budget:
+        if size.tree.budget or riding:
             draft = DraftStep(size)
             trees = self.run(draft, seats, self.programs.send(draft.prices(prices)))
             if any(sequence.matcher for sequence in sequences):
                 trees.copy_to_host_async()
-        self.run(VerifyStep(size), seats)
+        if not riding:
+            self.run(VerifyStep(size), seats)
         return OpenRound(size, seats, trees)
 
     def close_round(
@@ -217,7 +245,7 @@ class ModelRunner:
     def run(self, step: Step, *inputs: Any) -> Any:
         """Each input is a pytree of numpy arrays, or what `programs.send` made of one."""
         written, report = self.programs.run(step, self._state_for(step), inputs)
-        if isinstance(step, RoundStep):
+        if isinstance(step, RoundStep | MixedStep):
             handovers = self._handovers[step.size]
             handovers.update({name: written.pop(name) for name in handovers if name in written})
         self.state = self.state._replace(**written)
@@ -265,7 +293,7 @@ class ModelRunner:
         return CommitStep(size, self._with_trees)
 
     def _state_for(self, step: Step) -> State:
-        if not isinstance(step, RoundStep):
+        if not isinstance(step, RoundStep | MixedStep):
             return self.state
         size = step.size
         if size not in self._handovers:

@@ -1,7 +1,7 @@
 """The steps that take a prompt from its first page to its first token."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxtyping import Array, Int32
 from kdtree_jax.decode.choose import choose_tokens
 from kdtree_jax.decode.commit import emit
 from kdtree_jax.decode.packed_prefill import Tiles, prefill_tiles
+from kdtree_jax.decode.round import Nodes, nodes_to_verify
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.score import score_tiles
 from kdtree_jax.decode.setting_checks import MAX_BIASES
@@ -19,9 +20,10 @@ from kdtree_jax.decode.weights import Caches, Weights
 from kdtree_jax.layers import context_parallel
 from kdtree_jax.layers.cache import NO_PAGE, Pages
 from kdtree_jax.layers.sampler import Choice, Sampler
-from kdtree_jax.runner.buckets import Mode
+from kdtree_jax.runner.buckets import Mode, RoundSize
 from kdtree_jax.runner.masks import Masks
 from kdtree_jax.runner.report import Report, make_report, pack_scores
+from kdtree_jax.runner.round_steps import Seats
 from kdtree_jax.runner.step import Limits, Needs, State, Step, host_array, scatter, with_settings
 from kdtree_jax.scheduler.image_rows import NO_ROW
 from kdtree_jax.scheduler.plan import Start, Tile
@@ -36,8 +38,8 @@ class PrefillStep(Step):
 
     tiles: int
     needs = Needs.LAYERS
-    reads = ("image_table",)
-    writes = "target_cache", "drafter_cache", "prefilled"
+    reads: ClassVar[tuple[str, ...]] = ("image_table",)
+    writes: ClassVar[tuple[str, ...]] = "target_cache", "drafter_cache", "prefilled"
 
     def inputs(
         self, limits: Limits, tiles: list[Tile], image_rows: Int32[Any, "_ 64"] | None = None
@@ -54,15 +56,43 @@ class PrefillStep(Step):
             rows[: len(tiles)] = image_rows
         return Tiles(token_ids, starts, limits.page_table(sequences, self.tiles), rows)
 
-    def idle_inputs(self, limits: Limits) -> tuple[Tiles]:
+    def idle_inputs(self, limits: Limits) -> tuple[Any, ...]:
         return (self.inputs(limits, []),)
 
-    def __call__(self, weights: Weights, state: State, inputs: tuple[Tiles]) -> tuple[State, Array]:
+    def __call__(self, weights: Weights, state: State, inputs: Any) -> tuple[State, Array]:
         """Its report only gives the host something to wait for."""
-        [tiles] = inputs
-        caches, hidden = prefill_tiles(weights, state.caches, tiles, state.image_table)
-        prefilled = state.prefilled.at[: self.tiles].set(hidden)
-        return state.with_caches(caches)._replace(prefilled=prefilled), tiles.starts
+        return self._run(weights, state, *inputs)
+
+    def _run(
+        self, weights: Weights, state: State, tiles: Tiles, nodes: Nodes | None = None
+    ) -> tuple[State, Array]:
+        caches, out = prefill_tiles(weights, state.caches, tiles, state.image_table, nodes)
+        prefilled = state.prefilled.at[: self.tiles].set(out.hidden)
+        verified = out.verified or state.verified
+        state = state.with_caches(caches)._replace(prefilled=prefilled, verified=verified)
+        return state, tiles.starts
+
+
+@dataclass(frozen=True)
+class MixedStep(PrefillStep):
+    """A prefill pass that is also a round's verify stage.
+
+    With empty seats it only prefills, so one program serves both uses of its size.
+    """
+
+    size: RoundSize
+    reads = *PrefillStep.reads, "slots", "tree"
+    writes = *PrefillStep.writes, "verified"
+
+    def idle_inputs(self, limits: Limits) -> tuple[Any, ...]:
+        return self.inputs(limits, []), Seats.of(limits, [], self.size.rows)
+
+    def __call__(
+        self, weights: Weights, state: State, inputs: tuple[Tiles, Seats]
+    ) -> tuple[State, Array]:
+        tiles, seats = inputs
+        nodes = nodes_to_verify(self.size.tree, seats.rows(state), state.tree)
+        return self._run(weights, state, tiles, nodes)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ longer, which reads the experts and expands a prompt's context less often.
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from kdtree_jax.scheduler.plan import Tile
 from kdtree_jax.scheduler.sequence import Sequence
@@ -27,11 +28,12 @@ class PassBudget:
     tiles: int
     long_tiles: int = 0  # of the long pass, if there is one
     expands: bool = False  # whether a pass expands its longest prompt's keys and values
+    rider_tiles: Callable[[int], int] = lambda _: 0  # that a round of so many streams takes
     timed: bool = False  # whether a stream waits for the pass
 
     def for_step(self, prefilling: list[Sequence], streams: int) -> "PassBudget":
         if streams:
-            return PassBudget(self.tiles, expands=self.expands, timed=True)
+            return replace(self, tiles=self.tiles - self.rider_tiles(streams), timed=True)
         return PassBudget(self.long_tiles if self._fill_a_long_pass(prefilling) else self.tiles)
 
     def allows(self, tiles: list[Tile], share: float) -> bool:

@@ -18,6 +18,10 @@ class Absorbed(NamedTuple):
     entries: Float[Array, "B Q W"]
     new_rows: Float[Array, "B Q+padding W"]  # the last entry repeats, up to a multiple of 8
 
+    @classmethod
+    def of(cls, q: Float[Array, "B Q H W"], entries: Float[Array, "B Q W"]) -> "Absorbed":
+        return cls(q, entries, jnp.pad(entries, ((0, 0), (0, -q.shape[1] % BAND), (0, 0)), "edge"))
+
 
 @partial(jax.jit, static_argnames=("eps", "interleaved", "fp8"))
 def absorb(
@@ -40,5 +44,4 @@ def absorb(
     entries = jnp.concatenate([rms_norm(latent, gain, eps), turn(key[:, :, None])[:, :, 0]], -1)
     if fp8:
         entries = round_entries(entries, rank)
-    padding = ((0, 0), (0, -q.shape[1] % BAND), (0, 0))
-    return Absorbed(queries, entries, jnp.pad(entries, padding, "edge"))
+    return Absorbed.of(queries, entries)

@@ -259,7 +259,7 @@ def test_a_round_that_is_sent_in_halves_is_charged_both_and_the_masks_between():
 def test_a_gpu_gets_passes_that_fit_their_tokens_and_small_trees_for_wide_batches():
     shapes = {TreeShape(budget, budget, 8) for budget in GPU_BUDGETS}
     buckets = Buckets.make(shapes, context=8192, max_num_seqs=200, on_gpu=True, shards=1)
-    assert [64 * buckets.tiles_for(live) for live in (1, 8, 9, 32)] == [128, 512, 1024, 2048]
+    assert [64 * buckets.tiles_for(live) for live in (1, 8, 9, 32)] == [128, 512, 1280, 2048]
     largest = [buckets.round_sizes_for(rows)[-1].tree.budget for rows in (8, 16, 32, 200)]
     assert largest == [31, 15, 7, 7]
     assert buckets.tokens_a_pass == 2048

@@ -7,7 +7,6 @@ from kdtree_jax.benchmarks.common import direct
 from kdtree_jax.benchmarks.images.rig import Results, Rig
 from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.engine.request import Request
-from kdtree_jax.runner.prompt_steps import PrefillStep
 from kdtree_jax.scheduler.plan import Tile
 
 
@@ -18,7 +17,7 @@ def prefill_pass(rig: Rig) -> Results:
     [sequence] = direct.seated(rig.runner, [Request(prompt, SamplingParams(max_tokens=1))])
     tiles = [Tile(sequence, page) for page in range(sequence.last_page + 1)]
     for runner in runners.values():
-        runner.compile([PrefillStep(runner.buckets.tiles_for(len(tiles)))])
+        runner.compile([runner.prefill_step(len(tiles))])
     for name, runner in runners.items():
         runner.rehearse()  # loading the other's program has dropped its graphs
         what = f"ms to prefill {len(prompt)} tokens, {name} the table of images"

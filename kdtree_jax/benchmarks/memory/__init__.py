@@ -18,7 +18,7 @@ from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError
 from kdtree_jax.runner.buckets import Batch, Mode
 from kdtree_jax.runner.model_runner import ModelRunner
-from kdtree_jax.runner.prompt_steps import PrefillStep, StartStep
+from kdtree_jax.runner.prompt_steps import StartStep
 
 _ROUNDS = 8
 _PROMPT_TOKENS = 2048
@@ -62,7 +62,7 @@ def _exercise(runner: ModelRunner, config: EngineConfig) -> None:
     buckets = config.buckets
     batch = Batch(buckets.max_num_seqs, max(Mode))
     largest = buckets.round_sizes_for(batch.size)[-1]
-    prefills = map(PrefillStep, buckets.prefill_tiles)
+    prefills = map(runner.prefill_step, buckets.prefill_tiles)
     runner.compile([*prefills, StartStep(batch.mode), *runner.round_steps(largest, batch.mode)])
     max_tokens = _ROUNDS * largest.tree.longest_path
     params = SamplingParams(max_tokens=max_tokens, temperature=1, top_p=0.95)

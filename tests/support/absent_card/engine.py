@@ -30,8 +30,8 @@ from kdtree_jax.runner import model_runner, round_steps
 from kdtree_jax.runner.all_reduce import plan_fast_all_reduce
 from kdtree_jax.runner.buckets import Mode
 from kdtree_jax.runner.programs import Programs
-from kdtree_jax.runner.prompt_steps import PrefillStep, StartStep
-from kdtree_jax.runner.round_steps import ChooseStep
+from kdtree_jax.runner.prompt_steps import StartStep
+from kdtree_jax.runner.round_steps import ChooseStep, RoundStep
 from tests.support.absent_card.cards import pretend
 
 _LAYERS = 2
@@ -123,7 +123,7 @@ def main():
         plain, tree, *_ = config.buckets.round_sizes_for(1)
         wide = config.buckets.round_sizes_for(32)[1]
         steps = [
-            PrefillStep(config.buckets.prefill_tiles[0]),
+            runner.prefill_step(1),
             StartStep(Mode.SAMPLED),
             *runner.round_steps(plain, Mode.GREEDY),
             *runner.round_steps(tree, Mode.SAMPLED),
@@ -136,7 +136,7 @@ def main():
     for step, program in runner.programs.compiled.items():
         text = program.as_text()
         kernels[type(step).__name__].update(_KERNEL_NAME.findall(text))
-        size = getattr(step, "size", None)
+        size = step.size if isinstance(step, RoundStep) else None
         name = {plain: "plain", tree: "tree", wide: "wide", None: "prompt"}[size]
         scratch[name] += len(_KEEPS_SCRATCH.findall(text))
     planned = plan_fast_all_reduce(config.blueprint, config.buckets, config.plan.memory)
