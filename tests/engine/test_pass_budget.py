@@ -14,8 +14,8 @@ def sequence_of(token, pages, max_tokens=1):
     return Sequence.of(0, 0, [token] * 64 * pages, SamplingParams(max_tokens=max_tokens), 2**19)
 
 
-def scheduler_with(*sequences, streams=0, expands=True):
-    budget = PassBudget(32, 128, expands)
+def scheduler_with(*sequences, streams=0, expands=True, riders=False):
+    budget = PassBudget(32, 128, expands, lambda streams: riders * -(-streams // 8))
     scheduler = Scheduler(slots=32, pages=9000, budget=budget, round_tokens=8, lookahead=16)
     for _ in range(streams):
         scheduler.add(sequence_of(0, 1, max_tokens=100))
@@ -41,6 +41,10 @@ def test_a_pass_is_long_if_prompts_nearly_fill_it_and_no_stream_waits():
 
 def test_samples_of_one_prompt_do_not_count_as_filling_a_long_pass():
     assert sizes(scheduler_with(*(sequence_of(1, 40) for _ in range(16)))) == [32, 8]
+
+
+def test_a_pass_leaves_room_for_the_streams_that_ride_along():
+    assert sizes(scheduler_with(sequence_of(1, 60), streams=9, riders=True)) == [30, 30]
 
 
 def test_a_long_pass_holds_no_image():

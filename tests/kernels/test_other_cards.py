@@ -29,7 +29,7 @@ def assert_kimi_runs_on_its_kernels(kernels):
     assert kernels["VerifyStep"] >= FUSED_KIMI | {"experts_down"}
     assert "experts_finish" in kernels["VerifyStep"]  # a plain round's single token
     assert kernels["CommitStep"] >= {"accept_tree", "write_entries"}
-    assert "paged_attention" in kernels["PrefillStep"]
+    assert "paged_attention" in kernels["MixedStep"]
 
 
 @pytest.mark.parametrize("card", ["sm_120", "sm_100"])

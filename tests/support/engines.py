@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from kdtree_jax.engine.loop import EngineLoop
+from kdtree_jax.runner.buckets import Buckets
 from kdtree_jax.runner.model_runner import ModelRunner
 
 
@@ -39,6 +40,29 @@ def recorded_steps(llm):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(vars(runner), "run", run)
         yield steps
+
+
+@contextmanager
+def mixing():
+    """Engines that are made meanwhile mix passes, as only large models on GPUs otherwise do."""
+    make = Buckets.make
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Buckets, "make", lambda *a, **k: make(*a, **k).with_riders())
+        yield
+
+
+@contextmanager
+def counted_riders():
+    """How many streams rode along in each prefill pass."""
+    counts, prefill = [], ModelRunner.prefill
+
+    def counting(runner, tiles, image_rows, riders):
+        counts.append(len(riders))
+        return prefill(runner, tiles, image_rows, riders)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ModelRunner, "prefill", counting)
+        yield counts
 
 
 @contextmanager
