@@ -1,12 +1,14 @@
 """The trained checkpoints. They are also the stored samples of Orbax format version 1."""
 
 import json
+from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 
 from kdtree_jax import LLM, SamplingParams, bench, load_tokenizer
 from kdtree_jax.benchmarks.decode import held_out_prompts, repeated_share
-from tests.support import commands, ties
+from tests.support import commands, engines, ties
 
 PARAMS = SamplingParams(max_tokens=96, ignore_eos=True)
 # bfloat16 keeps 8 bits, so each of the demo's 24 residual sums rounds by up to 0.4%. Its top
@@ -46,11 +48,18 @@ def test_tipping_one_router_explains_a_token_that_two_gpu_ranks_chose(load_on):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("budget", [0, 15])
-def test_bfloat16_on_the_mosaic_kernels_stays_within_rounding(budget, load_on):
+@pytest.mark.parametrize(("budget", "mixed"), [(0, False), (15, False), (0, True), (7, True)])
+def test_bfloat16_on_the_mosaic_kernels_stays_within_rounding(budget, mixed, load_on):
     encode = load_tokenizer("demo").encode
     prompts = [encode(text)[-160:] for text in held_out_prompts(["stdlib"], 8)]
-    completions = LLM(tree_budget=budget).generate(prompts, PARAMS)
+    each = PARAMS
+    if mixed:  # requests end one by one, so the next one's prompt meets running streams
+        each = [replace(PARAMS, max_tokens=5 + 13 * index) for index in range(len(prompts))]
+    with engines.mixing() if mixed else nullcontext(), engines.counted_riders() as riders:
+        completions = LLM(tree_budget=budget, max_num_seqs=4 if mixed else 32).generate(
+            prompts, each
+        )
+    assert any(riders) == mixed
     backends = completions[0].stats.kernel_backend
     assert set(backends) >= {"build_tree", "verify_attention", "accept_tree"}
     assert set(backends.values()) == {"mosaic"}

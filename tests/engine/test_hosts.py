@@ -50,6 +50,7 @@ def test_under_overload_and_aborts_every_process_gets_one_hosts_tokens(
     expected = [each.token_ids for each in llm.generate(two_hosts.PROMPTS, two_hosts.EACH)]
     for process in seen:
         assert process["overload"] == expected and process["preemptions"] > 0
+        assert any(process["riders"])
         assert process["stopped"] == expected[1][: len(process["stopped"])] != expected[1]
         assert process["in flight"][-1] == 0  # or the caller's collective could cross a step's
         assert process["own collective"] == [1, 1]

@@ -16,7 +16,7 @@ from jax.experimental import multihost_utils
 from kdtree_jax import LLM, SamplingParams
 from kdtree_jax.client.call import Call
 from kdtree_jax.client.output import OutputProcessor
-from tests.support import toy
+from tests.support import engines, toy
 
 PROMPTS = [toy.prompt(length, seed=length) for length in (190, 120, 60, 3, 130, 190)]
 EACH = [
@@ -46,7 +46,8 @@ def same_calls(llm):
     seen = {}
     stream = llm.stream_generate(PROMPTS[3], replace(EACH[3], max_tokens=300))
     next(stream)
-    completions = llm.generate(PROMPTS, EACH)
+    with engines.counted_riders() as seen["riders"]:
+        completions = llm.generate(PROMPTS, EACH)
     del stream
     seen["overload"] = [each.token_ids for each in completions]
     seen["preemptions"] = sum(each.stats.preemptions for each in completions)
