@@ -126,7 +126,8 @@ def main(port, rank, target, drafter, folder):
     os.chdir(f"{folder}/{rank}")
     jax.distributed.initialize(f"127.0.0.1:{port}", 2, rank)
     options = {"dtype": "float32", "max_num_seqs": 2, "max_cache_tokens": toy.CONTEXT}
-    llm = LLM(target, drafter, tensor_parallel_size=2, kv_offloading_size=0.1, **options)
+    with engines.mixing():
+        llm = LLM(target, drafter, tensor_parallel_size=2, kv_offloading_size=0.1, **options)
     seen = same_calls(llm) | return_from_the_host(llm) | different_calls(llm, rank)
     if rank == 0:
         seen |= first_process_alone(llm)
