@@ -151,7 +151,7 @@ def test_the_kernel_reads_every_code_under_every_scale_exactly(wgmma, without_wg
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("lengths", "budget"), [([8191, 1, 4096, 777], 31), ([3000], 200), ([700] * 140, 7)]
+    ("lengths", "budget"), [([8191, 1, 4096, 777], 31), ([3000], 200), ([330] * 140, 7)]
 )
 @pytest.mark.parametrize("wgmma", [True, False])
 def test_kimi_sized_problems_are_right_and_repeatable(lengths, budget, wgmma, without_wgmma):

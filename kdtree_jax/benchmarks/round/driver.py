@@ -5,6 +5,7 @@ The profiler makes each launch of a CUDA graph several times slower, also after 
 
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -95,30 +96,28 @@ class Driver:
         tiles = pages_for(min(max(prompt, 1), GPU_PREFILL_SIZES[-1]))
         # Only the first row's context may be a prompt's length.
         pages = pages_for(length) + (batch - 1) * pages_for(context + length - max(context, prompt))
-        make = partial(
+        self._make = partial(
             ModelRunner,
             buckets=Buckets((), (tiles,), batch, fast_all_reduce=fast_all_reduce),
             pages=pages,
             max_model_len=length,
             capture_collectives=capture_collectives,
         )
-        self._runners = {True: make(weights), False: make(weights.without_drafter())}
-        for runner in self._runners.values():
-            # Attention on zeros would run faster than on real entries.
-            noise = partial(_noise, layout=weights.target.cache_layout())
-            runner.state = runner.state.with_caches(jax.tree.map(noise, runner.state.caches))
+        self._runners: dict[bool, ModelRunner] = {}  # by whether they have the drafter
 
     def compile(self, jobs: Iterable[Job]) -> None:
-        steps: dict[bool, list[Step]] = {True: [], False: []}
+        steps = defaultdict[bool, list[Step]](list)
         for job in jobs:
+            if job.uses_drafter not in self._runners:  # each has a whole cache
+                self._runners[job.uses_drafter] = self._new_runner(job.uses_drafter)
             steps[job.uses_drafter].append(StartStep(job.mode))
             if job.is_a_round:
                 runner = self._runners[job.uses_drafter]
                 steps[job.uses_drafter] += runner.round_steps(self._size(job), job.mode)
             else:
                 steps[job.uses_drafter].append(PrefillStep(pages_for(job.tokens)))
-        for drafts, runner in self._runners.items():
-            runner.compile(steps[drafts])
+        for drafts, ours in steps.items():
+            self._runners[drafts].compile(ours)
 
     def time(self, job: Job) -> Seconds:
         rows = self.new_rows(job)
@@ -152,6 +151,13 @@ class Driver:
         else:
             direct.prefill(runner, rows, job.mode)
         runner.state.slots.status.block_until_ready()
+
+    def _new_runner(self, drafts: bool) -> ModelRunner:
+        runner = self._make(self.weights if drafts else self.weights.without_drafter())
+        # Attention on zeros would run faster than on real entries.
+        noise = partial(_noise, layout=self.weights.target.cache_layout())
+        runner.state = runner.state.with_caches(jax.tree.map(noise, runner.state.caches))
+        return runner
 
     def _size(self, job: Job) -> RoundSize:
         assert isinstance(job.size, TreeShape)
