@@ -13,7 +13,7 @@ from kdtree_jax.layers.cache import CacheLayout, pages_for
 from kdtree_jax.layers.parameter import bytes_per_device
 from kdtree_jax.loading.blueprint import Blueprint
 from kdtree_jax.loading.device_memory import COMMAND_FRACTION, DeviceMemory, fraction_variable
-from kdtree_jax.loading.offload_plan import OffloadPlan
+from kdtree_jax.loading.offload_plan import GIB, OffloadPlan, share_of_a_page
 from kdtree_jax.sharding import allowed_shards
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
@@ -80,8 +80,10 @@ class Footprint:
         workspace += passes.round_nodes * (entries + states * state_bytes + masks)
         drafter_bytes = bytes_per_device(drafter, shards)
         images = passes.image_rows * state_bytes
+        if (offloading := passes.offloading) is not None:
+            offloading = replace(offloading, page_bytes=share_of_a_page(layouts, shards))
         weights = target_bytes, drafter_bytes
-        return cls(shards, *weights, workspace, layouts, images, long_pass, passes.offloading)
+        return cls(shards, *weights, workspace, layouts, images, long_pass, offloading)
 
     @property
     def per_token(self) -> int:
@@ -199,6 +201,10 @@ class MemoryPlan:
             )
         for way, other in self.other_ways.items():
             text.append(f"{way}, {other.pages_within(self.memory.limit) * PAGE_SIZE:,} would fit.")
+        if self.offloading is None:
+            pages = GIB / (footprint.shards * share_of_a_page(footprint.layouts, footprint.shards))
+            kept = f"each GiB of host memory would keep about {pages * PAGE_SIZE:,.0f}"
+            text.append(f"With --kv-offloading-size, {kept}.")
         return "\n".join(text)
 
 

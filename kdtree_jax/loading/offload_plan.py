@@ -2,12 +2,14 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import jax
 
 from kdtree_jax.decode.weights import cache_layouts
 from kdtree_jax.errors import UserError
+from kdtree_jax.layers.cache import CacheLayout
 from kdtree_jax.loading import host_memory
 from kdtree_jax.loading.blueprint import Blueprint
 from pallas_kernels.attention.geometry import PAGE_SIZE
@@ -30,30 +32,28 @@ class OffloadPlan:
     size: int  # bytes on each host
     devices: int  # on a host
     page_bytes: int  # a device's share of a page
-    block_pages: int
-    most_saves: int  # blocks on their way to the host
+    pass_pages: int  # in a prefill pass, which may evict as many
     on_gpu: bool
 
     @classmethod
     def make(
         cls, gibibytes: float, blueprint: Blueprint, *, pass_pages: int, on_gpu: bool
     ) -> "OffloadPlan":
-        """`pass_pages` is the size of a prefill pass, which may evict as many."""
         shards = blueprint.target.runtime.shards
-        layouts = cache_layouts(blueprint.target, blueprint.drafter)
-        page_bytes = -(-PAGE_SIZE * sum(layout.entry_bytes(1) for layout in layouts) // shards)
-        most = _MOST_GPU_BLOCK_PAGES if on_gpu else _MOST_CPU_BLOCK_PAGES
-        block_pages = min(max(_BLOCK_BYTES // page_bytes, 1), most)
-        most_saves = MOST_FETCHES + pass_pages // block_pages
-        devices = _devices_a_host(shards)
-        plan = cls(int(gibibytes * GIB), devices, page_bytes, block_pages, most_saves, on_gpu)
+        page_bytes = share_of_a_page(cache_layouts(blueprint.target, blueprint.drafter), shards)
+        plan = cls(int(gibibytes * GIB), _devices_a_host(shards), page_bytes, pass_pages, on_gpu)
         if plan.blocks < 1:
-            least = 2 * (plan.blocks_in_transit + 1) * plan.block_bytes * devices
+            least = 2 * (plan.blocks_in_transit + 1) * plan.block_bytes * plan.devices
             raise UserError(
                 f"kv_offloading_size {gibibytes:g} is too small to keep a page besides those in "
                 f"transit; it is in GiB, and for this model {-(-least * 100 // GIB) / 100} would do"
             )
         return plan
+
+    @property
+    def block_pages(self) -> int:
+        most = _MOST_GPU_BLOCK_PAGES if self.on_gpu else _MOST_CPU_BLOCK_PAGES
+        return min(max(_BLOCK_BYTES // self.page_bytes, 1), most)
 
     @property
     def block_bytes(self) -> int:
@@ -66,6 +66,11 @@ class OffloadPlan:
         share = self.size // self.devices
         powers = (1 << bit for bit in range(share.bit_length()))
         return [power for power in powers if share & power and power >= self.block_bytes]
+
+    @property
+    def most_saves(self) -> int:
+        """Blocks on their way to the host: what two steps' loads and a pass can evict."""
+        return 2 * LOADS_A_STEP + self.pass_pages // self.block_pages
 
     @property
     def blocks_in_transit(self) -> int:
@@ -106,6 +111,11 @@ class OffloadPlan:
 
     def describe(self) -> str:
         return f"{self.tokens:,} tokens fit in {self.size / GIB:g} GiB of each host's memory"
+
+
+def share_of_a_page(layouts: Iterable[CacheLayout], shards: int) -> int:
+    """The bytes that one device sends to its host."""
+    return -(-PAGE_SIZE * sum(layout.entry_bytes(1) for layout in layouts) // shards)
 
 
 def _devices_a_host(shards: int) -> int:

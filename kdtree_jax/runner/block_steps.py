@@ -110,7 +110,7 @@ def _fill(
     filled = []
     for leaf, size, bits in zip(leaves, sizes, jnp.split(whole, ends[:-1], 1), strict=True):
         contents = bits.ravel()[:size].view(leaf.dtype).reshape(len(pages), *leaf.shape[1:])
-        filled.append(leaf.at[pages].set(contents, mode="drop"))
+        filled.append(leaf.at[pages].set(contents, mode="drop", unique_indices=True))
     return jax.tree.unflatten(structure, filled), rest
 
 

@@ -86,6 +86,18 @@ def test_two_ranks_in_bfloat16_stay_within_rounding_captured_or_not(cache, load_
     ties.assert_within_rounding(load_on(1, "demo"), prompts, [r["token_ids"] for r in captured])
 
 
+@pytest.mark.parametrize("cache", ["--kv-cache-dtype=fp8", "--context-parallel"])
+def test_on_two_ranks_a_hit_on_the_host_equals_one_on_the_device(cache, tmp_path):
+    """The third prompt takes the whole pool."""
+    history = toy.prompt(200)
+    prompts = history, history, toy.prompt(240, seed=1), history
+    entries = [{"prompt_ids": prompt, "max_tokens": 12, "logprobs": True} for prompt in prompts]
+    pool = "--max-num-seqs", 1, "--max-cache-tokens", 256, "--kv-offloading-size", 0.25
+    _, hit, _, back = results_of(start_ranks(2, entries, tmp_path, cache, *pool))
+    assert hit["stats"]["cached_tokens"] == back["stats"]["cached_tokens"] == 192
+    assert (back["token_ids"], back["logprobs"]) == (hit["token_ids"], hit["logprobs"])
+
+
 @pytest.mark.parametrize("flag", ["--capture-collectives", "--no-capture-collectives"])
 def test_each_program_of_a_round_is_one_graph_only_if_its_collectives_are_captured(flag):
     command = "-m", "kdtree_jax.bench", "round", "--json", "--mock-devices", 1, flag

@@ -15,8 +15,8 @@ GIB = 2**30
 KIMI = Options("preset:kimi-k2.6", "preset:kimi-k2.6-dflash", dtype="bfloat16")
 
 
-def kimi_plan(size):
-    options = replace(KIMI, tensor_parallel_size=8, load_format="dummy", kv_offloading_size=size)
+def kimi_plan(size, **options):
+    options = replace(KIMI, tensor_parallel_size=8, kv_offloading_size=size, **options)
     return EngineConfig.make(options, memory=DeviceMemory.named("h200")).plan
 
 
@@ -50,6 +50,14 @@ def test_the_host_holds_the_latent_once_and_the_devices_pay_for_staging(plan):
     assert f"{offloading.tokens:,} tokens fit in 500 GiB" in plan.describe()
     assert "pages in transit" in plan.describe()
     assert without.offloading is None and "transit" not in without.describe()
+    assert f"each GiB of host memory would keep about {GIB / once:,.0f}." in without.describe()
+
+
+def test_with_fp8_the_host_holds_more_and_staging_takes_less(plan):
+    fp8 = kimi_plan(500, kv_cache_dtype="fp8")
+    assert fp8.offloading.tokens > 1.48 * plan.offloading.tokens
+    fit = fp8.footprint.pages_within(fp8.memory.limit) * 64
+    assert f"With --kv-cache-dtype fp8, {fit:,} would fit" in plan.describe()
 
 
 SECOND_VERSION = {
