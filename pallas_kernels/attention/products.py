@@ -19,6 +19,10 @@ PerRow = Float32[Array, "64"]
 Sums = list[Float32[Array, "64 _"]]
 
 
+def _nothing() -> None:
+    pass
+
+
 class Products(Protocol):
     keys: int  # in one tile
     shared_bytes: int  # that a block may use
@@ -29,7 +33,9 @@ class Products(Protocol):
     ) -> Float32[Array, "64 keys"]:
         """`q @ keys.T`. It calls `meanwhile` as soon as the tensor cores can take more work."""
 
-    def add(self, sums: Sums, weights: Any, values: list[Any]) -> Sums:
+    def add(
+        self, sums: Sums, weights: Any, values: list[Any], meanwhile: Callable[[], None] = ...
+    ) -> Sums:
         """Adds `weights @ values[i]` to `sums[i]`. The operands are in shared memory."""
 
 
@@ -50,10 +56,13 @@ class Wgmma:
 
         return pl.run_scoped(run, plgpu.ACC((ROWS, self.keys), jnp.float32))
 
-    def add(self, sums: Sums, weights: Any, values: list[Any]) -> Sums:
+    def add(
+        self, sums: Sums, weights: Any, values: list[Any], meanwhile: Callable[[], None] = _nothing
+    ) -> Sums:
         def run(accumulators: list[Any]) -> None:
             for accumulator, part in zip(accumulators, values, strict=True):
                 plgpu.wgmma(accumulator, weights, part)
+            meanwhile()
 
         return pl.run_state(run)([plgpu.ACC.init(total) for total in sums])
 
@@ -71,7 +80,10 @@ class Mma:
         meanwhile()
         return _mma(zeros(self.keys), q, keys.transpose((1, 0)))
 
-    def add(self, sums: Sums, weights: Any, values: list[Any]) -> Sums:
+    def add(
+        self, sums: Sums, weights: Any, values: list[Any], meanwhile: Callable[[], None] = _nothing
+    ) -> Sums:
+        meanwhile()
         weights = plgpu.load(weights, layout=self.left)
         return [_mma(total, weights, part) for total, part in zip(sums, values, strict=True)]
 

@@ -176,7 +176,7 @@ def _attend(scale: float, *refs: Any) -> None:
         rotary = cache.at[pages[step], :, pl.ds(cache.shape[-1] - _ROTARY, _ROTARY)]
         plgpu.copy_gmem_to_smem(ours, heads.at[slot], filled.at[slot])
         if holds_fp8(cache):
-            fp8_tiles.start_words(views, slot, rotary, filled.at[slot])
+            fp8_tiles.start_rotary_keys(views, slot, rotary, filled.at[slot])
         else:
             plgpu.copy_gmem_to_smem(rotary, rotary_keys.at[slot], filled.at[slot])
 

@@ -9,6 +9,7 @@ import math
 from typing import Any, NamedTuple
 
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
@@ -16,7 +17,7 @@ from pallas_kernels import lanes
 from pallas_kernels.attention.geometry import BAND
 from pallas_kernels.attention.products import COLUMNS
 from pallas_kernels.fp8.rows import DTYPE, LEAST_EXPONENT
-from pallas_kernels.layouts import THREADS
+from pallas_kernels.layouts import THREADS, WARPS
 from pallas_kernels.ptx import ptx
 
 RANK_MULTIPLE = 2 * COLUMNS
@@ -30,6 +31,16 @@ class Stages(NamedTuple):
     values: Any  # [stages, keys, width] of bfloat16
     words: Any  # the same of int16, to copy rows into
     flat: Any
+
+
+class Part(NamedTuple):
+    """A run of a tile's widening, in fractions of it."""
+
+    start: float
+    stop: float
+
+
+WHOLE = Part(0, 1)
 
 
 def stages_type(values: Any) -> Any:
@@ -47,18 +58,23 @@ def landed_type(values: Any) -> Any:
 def start_rows(stages: Stages, slot: Array, rows: Any, landed: Any) -> None:
     """Starts to copy `rows` [keys, row] to the last columns of a stage."""
     keys, width = rows.shape
-    for first in range(0, keys, BAND):
-        band = slice(first, first + BAND)
-        place = slot, band, slice(stages.words.shape[-1] - width, None)
-        start_words(stages, place, rows.at[band], landed.at[slot])
+    columns = slice(stages.words.shape[-1] - width, None)
+
+    @plgpu.warp_map  # which spares a barrier for each copy
+    def _copy_bands(warp: Array) -> None:
+        for first in range(0, keys // BAND, WARPS):
+            band = pl.ds((first + warp) * BAND, BAND)
+            place = stages.words.at[slot, band, columns]
+            plgpu.copy_gmem_to_smem(rows.at[band], place, landed.at[slot])
 
 
-def start_words(stages: Stages, place: Any, words: Any, barrier: Any) -> None:
-    plgpu.copy_gmem_to_smem(words, stages.words.at[place], barrier)
+def start_rotary_keys(stages: Stages, slot: Array, words: Any, barrier: Any) -> None:
+    """For stages that hold nothing else. These words are bfloat16 already."""
+    plgpu.copy_gmem_to_smem(words, stages.words.at[slot], barrier)
 
 
-def widen(stages: Stages, slot: Array, rank: int) -> None:
-    """Widens the rows that have landed in a stage. The caller then commits shared memory."""
+def widen(stages: Stages, slot: Array, rank: int, part: Part = WHOLE) -> None:
+    """Widens a part of each row that has landed in a stage. The caller commits shared memory."""
     _, keys, width = stages.values.shape
     thread = lanes.thread_ids()
     row = thread & (keys - 1)
@@ -67,13 +83,14 @@ def widen(stages: Stages, slot: Array, rank: int) -> None:
     first_piece = (slot * keys + row - in_band) * width + in_band * (COLUMNS + _PIECE)
     pieces = _PIECES * keys // THREADS  # that a thread takes in each block
     skipped_bytes = lax.div(thread, keys) * (pieces * _PIECE * 2)
-    text = _widening(pieces, rank // RANK_MULTIPLE)
+    text = _widening(pieces, rank // RANK_MULTIPLE, part)
     ptx(text, [], [skipped_bytes], (stages.flat, first_piece), ordered=True)
 
 
-def _widening(pieces: int, blocks: int) -> str:
+def _widening(pieces: int, blocks: int, part: Part) -> str:
     """PTX for a thread whose row starts at $0, and whose share of each block is $1 bytes in."""
     places = [(piece, block) for piece in range(pieces) for block in range(blocks)]
+    places = places[round(part.start * len(places)) : round(part.stop * len(places))]
 
     def at(index: int, half: int) -> str:
         piece, block = places[index]
@@ -83,7 +100,8 @@ def _widening(pieces: int, blocks: int) -> str:
         return "{" + ", ".join(f"{name}{word}" for word in range(4)) + "}"
 
     def load(index: int) -> str:
-        return f"ld.shared.v4.b32 {vector(f'in{index}_')}, {at(index, 1)};"
+        # Without `volatile`, ptxas saves registers by putting each load just before its use.
+        return f"ld.volatile.shared.v4.b32 {vector(f'in{index}_')}, {at(index, 1)};"
 
     lines = [f".reg .b32 factor, out<4>, piece<{pieces}>;"]
     lines += [f".reg .b32 in{index}_<4>;" for index in range(len(places))]
@@ -109,5 +127,5 @@ def _widening(pieces: int, blocks: int) -> str:
                 f"mul.rn.bf16x2 out{word}, out{word}, factor;"
                 for word in range(4)
             ]
-            lines.append(f"st.shared.v4.b32 {at(index, half)}, {vector('out')};")
+            lines.append(f"st.volatile.shared.v4.b32 {at(index, half)}, {vector('out')};")
     return "{ " + " ".join(lines) + " }"

@@ -43,7 +43,7 @@ def test_plain_decoding_is_the_references(plain):
         assert_right(prompt, completion)
 
 
-def test_trees_in_a_batch_on_a_split_cache_with_hits_and_copies(
+def test_batched_trees_on_a_split_cache_with_riders_hits_and_copies(
     plain, load_on, toy_target, toy_drafter, monkeypatch
 ):
     """Every draft is right, so each token is chosen at a node that attends to other nodes."""
@@ -52,22 +52,25 @@ def test_trees_in_a_batch_on_a_split_cache_with_hits_and_copies(
     scripts = [prompt + each.token_ids for prompt, each in zip(PROMPTS, plain, strict=True)]
     weights = drafters.scripted(load_on(shards, toy_target, toy_drafter, **options), scripts)
     monkeypatch.setattr(Blueprint, "load", lambda _: weights)
-    options |= {"tensor_parallel_size": shards, "tree_budget": 7, "max_num_seqs": 2}
-    with LLM(toy_target, toy_drafter, **options) as llm:
-        completions = llm.generate(PROMPTS, SCORED)
+    options |= {"tensor_parallel_size": shards, "tree_budget": 7, "max_num_seqs": 4}
+    with engines.mixing(), LLM(toy_target, toy_drafter, **options) as llm:
+        with engines.counted_riders() as riders:
+            completions = llm.generate(PROMPTS, SCORED)
         with engines.recorded_steps(llm) as steps:
             hit, copy = llm.generate(PROMPTS[-1:], replace(SCORED, n=2))
     assert [each.token_ids for each in completions] == [each.token_ids for each in plain]
+    assert sum(riders) > 0  # some rounds were part of a prefill pass
     assert {each.stats.rounds for each in completions} == {2}
     assert (hit.stats.cached_tokens, CopyStep() in steps) == (128, True)
     for prompt, each in zip(PROMPTS + PROMPTS[-1:] * 2, [*completions, hit, copy], strict=True):
         assert_right(prompt, each)
 
 
-def test_the_pure_loop_on_the_weights_as_a_gpu_holds_them(plain, load_on, toy_target, toy_drafter):
+def test_the_weights_as_a_gpu_holds_them_round_too(load_on, toy_target, toy_drafter):
     weights = probes.as_on_a_gpu(load_on(1, toy_target, toy_drafter, kv_cache_dtype="fp8"))
-    outputs, _ = probes.generate(weights, PROMPTS[:2], budget=3)
-    assert [ids[:16] for ids in outputs] == [each.token_ids for each in plain[:2]]
+    logits = probes.target_logits(weights, PROMPTS[1])
+    rounded, exact = (toy.reference_logits(PROMPTS[1], fp8) for fp8 in (True, False))
+    assert abs(logits - rounded).mean() < abs(exact - rounded).mean() / 4
 
 
 def test_only_the_targets_pages_shrink_and_programs_differ(

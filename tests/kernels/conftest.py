@@ -46,7 +46,7 @@ def backend(request, monkeypatch):
     monkeypatch.setattr(pl, "run_state", _run_state_as_scoped)
     monkeypatch.setattr(plgpu, "mma", _mma)
     monkeypatch.setattr(plgpu, "wgmma", _wgmma)
-    monkeypatch.setattr(tiles, "start_words", fp8_tiles.start_words)
+    monkeypatch.setattr(tiles, "start_rotary_keys", fp8_tiles.start_rotary_keys)
     monkeypatch.setattr(tiles, "widen", fp8_tiles.widen)
     # Attention's first kernel is interpreted, and the one after it has inline PTX.
     monkeypatch.setattr(merge, "merge", lanes.emulated()(merge.merge))

@@ -94,8 +94,10 @@ def test_absorb_rounds_new_tokens_as_the_cache_would(gain, lanes_backend):
 
 
 @pytest.mark.parametrize("name", bundles.names("fp8_verify"))
-def test_attention(name, backend):
+def test_attention(name, backend, skip_if_interpreted):
     """Every unused row holds the codes for NaN."""
+    if name == "fp8_verify_kimi":
+        skip_if_interpreted("interpreting is slow, and the other bundle has more tiles")
     bundle = bundles.read(name)
     assert bundles.relative_error(attend(bundle, backend), bundle["out"]) < BF16_TOLERANCE
 

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 
 from pallas_kernels.fp8 import rows, tiles
 
-_start_words = tiles.start_words
+_start_rotary_keys = tiles.start_rotary_keys
 
 
-def start_words(stages, place, words, barrier):
-    stages.values[place] = words[...].view(jnp.bfloat16)
-    _start_words(stages, place, words, barrier)
+def start_rotary_keys(stages, slot, words, barrier):
+    stages.values[slot] = words[...].view(jnp.bfloat16)
+    _start_rotary_keys(stages, slot, words, barrier)
 
 
-def widen(stages, slot, rank):
-    stages.values[slot] = rows.unpack(stages.words[slot, :, rank // 2 :], rank, jnp.bfloat16)
+def widen(stages, slot, rank, part=tiles.WHOLE):
+    if part.stop == 1:
+        stages.values[slot] = rows.unpack(stages.words[slot, :, rank // 2 :], rank, jnp.bfloat16)

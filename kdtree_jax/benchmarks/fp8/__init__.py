@@ -19,15 +19,15 @@ from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import require_int
 from kdtree_jax.training.corpus import DEFAULT_SOURCES, Corpus
 
-_PLAIN = {"tree_budget": 0, "max_num_seqs": 1, "tensor_parallel_size": 1}
 _BATCH = 8
+_PLAIN = {"tree_budget": 0, "max_num_seqs": _BATCH, "tensor_parallel_size": 1}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--cases", nargs="+", choices=("loss", "ties"), default=("loss", "ties"))
     add("--data", nargs="+", default=DEFAULT_SOURCES, help="as for training")
-    add("--num-prompts", type=int, default=64, help="and as many contexts of text for the loss")
+    add("--num-prompts", type=int, default=48, help="and as many contexts of text for the loss")
     add("--max-tokens", type=int, default=128)
     parser.set_defaults(dtype="float32", max_model_len=512, max_cache_tokens=_BATCH * 512)
 
@@ -64,7 +64,7 @@ def _losses(args: argparse.Namespace, count: int) -> Iterator[dict[str, Any]]:
 
 
 def _ties(args: argparse.Namespace, count: int) -> Iterator[dict[str, Any]]:
-    """Each way against plain decoding of one request at a time, all with an FP8 cache."""
+    """Each way against plain decoding of a batch on one device, all with an FP8 cache."""
     config = make_config(args)
     encode = config.inputs.require_tokenizer().encode
     tokens = require_int("--max-tokens", args.max_tokens, 1)
@@ -79,7 +79,7 @@ def _ties(args: argparse.Namespace, count: int) -> Iterator[dict[str, Any]]:
     ]
     ways: dict[str, dict[str, Any]] = {
         "budget 7": {"tree_budget": 7},
-        f"batch {_BATCH}": {"max_num_seqs": _BATCH},
+        "batch 1": {"max_num_seqs": 1},
     }
     if jax.device_count() > 1:
         ways["2 devices"] = {"tensor_parallel_size": 2}
