@@ -183,7 +183,7 @@ def test_resume_takes_the_same_model_under_any_name_and_no_other(batch, toy_targ
         assert (status, output.read_text()) == (2, written)
         assert "line 1 is from another model" in err and difference in err
     in_fp8 = first.replace('"dtype"', '"kv_cache_dtype": "fp8", "dtype"')
-    for written, ours, theirs in (first, "fp8", "auto"), (in_fp8, "auto", "fp8"):
+    for written, ours, theirs in (in_fp8, "auto", "fp8"), (first, "fp8", "auto"):
         output.write_text(written)
         status, _, err = batch(text, "--resume", "--kv-cache-dtype", ours)
         assert (status, output.read_text()) == (2, written)
