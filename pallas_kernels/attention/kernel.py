@@ -44,7 +44,8 @@ class Refs(NamedTuple):
     new_rows: Any  # [B, Q, W], in whole tiles or in whole bands of a single one
     cache: Any  # [pages, 64, W]
     page_table: Any  # [B, P]
-    tasks: Any  # [blocks, 8]
+    tasks: Any  # [blocks, 11]
+    seated: Any  # [B, seats], or None if each block copies the queries of one request
     visibility: Any  # [B, rows, Q]
     depths: Any  # [B, rows], under a window
     out: Any  # [blocks, 64, value_dim]
@@ -74,7 +75,7 @@ def scratch_types(geometry: Geometry, products: Products, rows: int) -> list[Any
         swizzled(ROWS, keys),
         plgpu.SMEM((ROWS,), jnp.float32),
         plgpu.Barrier(num_barriers=stages),
-        plgpu.Barrier(num_arrivals=len(_bands(rows))),
+        plgpu.Barrier(num_arrivals=len(_bands(rows)), num_barriers=max(ROWS // rows, 1)),
         *(plgpu.Barrier() for _ in range(3)),
     ]
 
@@ -105,6 +106,7 @@ class Block:
         self.kv_head = lax.rem(lax.div(task.unit, row_tiles), geometry.kv_heads)
         self.first_row = lax.rem(task.unit, row_tiles) * ROWS
         self.rows = pl.ds(self.first_row, ROWS)
+        self.seats = task.seats
         self.split = task.split
         self.first_tile = task.first_tile
         self.first_page = task.first_page
@@ -193,9 +195,25 @@ class Block:
         # Rows do not affect each other, so those past the last query may hold anything.
         for band in self.bands:
             start = jnp.minimum(self.first_row + band.start, q.shape[0] - BAND)
-            plgpu.copy_gmem_to_smem(q.at[pl.ds(start, BAND)], staged.at[band], refs.q_ready)
-        plgpu.barrier_wait(refs.q_ready)
+            plgpu.copy_gmem_to_smem(q.at[pl.ds(start, BAND)], staged.at[band], refs.q_ready.at[0])
+
+        def fetch_rider(seat: Array) -> None:
+            rider = refs.q.at[refs.seated[self.request, seat], self.kv_head]
+            for band in self.bands:
+                place = staged.at[self._in_seat(band, seat)]
+                plgpu.copy_gmem_to_smem(rider.at[band], place, refs.q_ready.at[seat])
+
+        self._for_riders(fetch_rider)
+        self._for_riders(lambda seat: plgpu.barrier_wait(refs.q_ready.at[seat]))
+        plgpu.barrier_wait(refs.q_ready.at[0])
         return plgpu.load(staged, layout=self.products.left)
+
+    def _for_riders(self, work: Callable[[Array], None]) -> None:
+        if self.refs.seated is not None:
+            pl.loop(1, self.seats)(work)
+
+    def _in_seat(self, band: slice, seat: Array | int) -> Any:
+        return pl.ds((seat * len(self.bands) + band.start // BAND) * BAND, BAND)
 
     def _publish_weights(
         self, scores: Float32[Array, "64 keys"], mask: Bool[Array, "64 keys"], before: _Softmax
@@ -230,9 +248,15 @@ class Block:
             first_stop[:, pl.ds(part.start, len(part))] = total.astype(jnp.bfloat16)
         if columns and self.stage_holds_rows:
             ours = pl.ds(columns[0].start, columns[-1].stop - columns[0].start)
+
+            def send(seat: Array | int) -> None:
+                for band in self.bands:
+                    rows = self._in_seat(band, seat)
+                    plgpu.copy_smem_to_gmem(first_stop.at[rows, ours], out.at[rows, ours])
+
             plgpu.commit_smem()
-            for band in self.bands:
-                plgpu.copy_smem_to_gmem(first_stop.at[band, ours], out.at[band, ours])
+            send(0)
+            self._for_riders(send)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def _fetch(self, step: Array, known_page: Array | None = None) -> None:

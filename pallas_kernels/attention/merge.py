@@ -40,11 +40,15 @@ class Splits(NamedTuple):
     outputs: Float[Array, "blocks 64 value_dim"]  # each is normalised by its own sum of weights
     log2_sums: Float32[Array, "blocks 64"]
 
-    def reader(self, start: Word, column: Word) -> ReadSplit:
-        """Inside a kernel, for the row whose first split is the row `start` of the outputs."""
+    def reader(self, start: Word, column: Word, own: Array, jump: Array) -> ReadSplit:
+        """Inside a kernel, for the row whose first split is the row `start` of the outputs.
+
+        After its `own` splits come those that it borrows, `jump` rows further on.
+        """
+        borrowed_start = start + jump
 
         def read(index: Word) -> tuple[Real, Piece]:
-            place = start + index * ROWS
+            place = jnp.where(index < own, start, borrowed_start) + index * ROWS
             [log2_sum] = lanes.read_reals(self.log2_sums, place)
             return log2_sum, read_piece(self.outputs, place * self.outputs.shape[-1] + column)
 
@@ -87,7 +91,7 @@ def _merge_kernel(group: int, splits: Splits, tasks: Any, out: Any) -> None:
     value_dim = splits.outputs.shape[-1]
     task = read_task(tasks, lax.axis_index("task"))
     unit = task.unit
-    count = jnp.where(task.tiles > 0, task.splits, 0)
+    count = jnp.where(task.tiles > 0, task.splits + task.borrowed, 0)
     row_tiles = pl.cdiv(nodes * group, ROWS)
     request = lax.div(unit, heads // group * row_tiles)
     kv_head = lax.rem(lax.div(unit, row_tiles), heads // group)
@@ -101,7 +105,7 @@ def _merge_kernel(group: int, splits: Splits, tasks: Any, out: Any) -> None:
         warps_a_row = value_dim // _WARP_COLUMNS
         items = lax.div((((rows - 1) >> log2_rows) + 1) * warps_a_row + (WARPS - 1), WARPS)
         first_item = (task.split - task.first_split) * _BLOCKS_A_SPLIT + lax.axis_index("block")
-        stride = count * _BLOCKS_A_SPLIT
+        stride = task.splits * _BLOCKS_A_SPLIT
 
         @pl.loop(0, lax.div(items - first_item + stride - 1, stride))
         def _item(index: Array) -> None:
@@ -109,7 +113,7 @@ def _merge_kernel(group: int, splits: Splits, tasks: Any, out: Any) -> None:
             row = (lax.div(warp, warps_a_row) << log2_rows) + (slot & ((1 << log2_rows) - 1))
             column = lax.rem(warp, warps_a_row) * _WARP_COLUMNS + (thread & 3) * PIECE
             start = task.first_split * ROWS + jnp.minimum(row, rows - 1)
-            read = splits.reader(start, column)
+            read = splits.reader(start, column, task.splits, task.jump)
             log2_sum, piece = merge_piece(read, count, count, log2_rows, at_once)
             node, member = lax.div(first_row + row, group), lax.rem(first_row + row, group)
             vector = (request * nodes + node) * heads + kv_head * group + member

@@ -14,6 +14,7 @@ from pallas_kernels.attention.geometry import BAND, PAGE_SIZE, Geometry
 from pallas_kernels.attention.merge import Splits, merge_splits
 from pallas_kernels.attention.plan import Plan, count_blocks, make_plan
 from pallas_kernels.attention.products import COLUMNS, ROWS, Mma, Products, Wgmma
+from pallas_kernels.attention.sharing import MOST_REQUESTS, Sharing, find_sharing
 from pallas_kernels.backends import Card
 from pallas_kernels.fp8.rows import holds_fp8
 from pallas_kernels.fp8.tiles import RANK_MULTIPLE
@@ -65,11 +66,17 @@ def attend_in_splits(
     # The query heads that share a key-value head become rows of one matrix, node by node.
     q_rows = q.reshape(batch, nodes, geometry.kv_heads, group, -1).swapaxes(1, 2)
     q_rows = q_rows.reshape(batch, geometry.kv_heads, nodes * group, -1)
-    q_rows = _pad(q_rows, 2, BAND if products.keys == ROWS else ROWS)
+    q_rows = _pad(q_rows, 2, BAND)
     visibility = _pad(jnp.repeat(visibility, group, 1).astype(jnp.int8), 1, ROWS)
     visibility = _pad(visibility, 2, products.keys)
-    plan = _plan(lengths, visibility, page_table, geometry, products.keys, card.multiprocessors)
+    seat_rows = q_rows.shape[2]
+    plan, sharing = _plan(lengths, visibility, page_table, geometry, products.keys, card, seat_rows)
     blocks = len(plan.tasks)
+    seated = None if sharing is None else sharing.seated
+    if products.keys != ROWS:  # each thread reads its own queries, so they must be a whole tile
+        if seated is not None:
+            q_rows = q_rows.at[seated].get(mode="clip").reshape(batch, 1, -1, geometry.key_dim)
+        q_rows = _pad(q_rows, 2, ROWS)
 
     body = fp8_kernel if holds_fp8(cache) else kernel
     outputs, log2_sums = gpu_kernel(
@@ -91,6 +98,7 @@ def attend_in_splits(
         cache,
         page_table,
         plan.tasks,
+        seated,
         visibility,
         lengths if geometry.window is None else _pad(jnp.repeat(depths, group, 1), 1, ROWS),
     )
@@ -103,8 +111,10 @@ def _plan(
     page_table: Int32[Array, "B P"],
     geometry: Geometry,
     keys: int,
-    multiprocessors: int,
-) -> Plan:
+    card: Card,
+    seat_rows: int,
+) -> tuple[Plan, Sharing | None]:
+    multiprocessors = card.multiprocessors
     batch, rows, columns = visibility.shape
     capacity = page_table.shape[1] * PAGE_SIZE
     units = (batch, geometry.kv_heads, rows // ROWS)
@@ -123,9 +133,22 @@ def _plan(
         request = unit // math.prod(units[1:])
         return page_table.at[request, tile * keys // PAGE_SIZE].get(mode="clip")
 
-    return make_plan(
-        first_tiles, tiles, lengths, page_of, blocks=blocks, multiprocessors=multiprocessors
+    seats = ROWS // seat_rows
+    whole_contexts = geometry.kv_heads == 1 and geometry.window is None
+    sharing = None
+    if whole_contexts and seats > 1 and 1 < batch <= MOST_REQUESTS and blocks > batch:
+        sharing = find_sharing(page_table, lengths, seats=seats, keys=keys)
+    plan = make_plan(
+        first_tiles,
+        tiles,
+        lengths,
+        page_of,
+        blocks=blocks,
+        multiprocessors=multiprocessors,
+        sharing=sharing,
+        seat_rows=seat_rows,
     )
+    return plan, sharing
 
 
 def _reach(visibility: Int8[Array, "B rows columns"], keys: int) -> Int32[Array, "B row_tiles"]:

@@ -51,7 +51,7 @@ def why_unsupported(dtype: DTypeLike, tokens: int, rank: int, value_dim: int) ->
 @partial(jax.jit, static_argnames=("batch", "nodes"))
 def unabsorb(
     splits: Splits,
-    spans: Int32[Array, "units 2"],
+    spans: Int32[Array, "units 4"],
     value_up: Float[Array, "H value rank"],
     *,
     batch: int,
@@ -129,11 +129,12 @@ def _merge_splits(nodes: int, heads: int, work: _Work, splits: Splits, spans: An
         unit = lax.div(token, nodes) * pl.cdiv(nodes * heads, ROWS) + lax.div(row, ROWS)
         return unit, lax.rem(row, ROWS)
 
-    most = reduce(jnp.maximum, [spans[unit_and_row(token)[0], 1] for token in work.tokens])
+    units = [unit_and_row(token)[0] for token in work.tokens]
+    most = reduce(jnp.maximum, [spans[unit, 1] + spans[unit, 2] for unit in units])
     unit, row = unit_and_row(work.token)
-    first_split, count = lanes.read(spans, 2 * unit, words=2)
-    read = splits.reader(first_split * ROWS + row, work.column)
-    return merge_piece(read, count, most, work.log2_tokens)[1]
+    first_split, own, borrowed, jump = lanes.read(spans, 4 * unit, words=4)
+    read = splits.reader(first_split * ROWS + row, work.column, own, jump)
+    return merge_piece(read, own + borrowed, most, work.log2_tokens)[1]
 
 
 def _merge_parts(work: _Work, parts: Any) -> Piece:

@@ -102,7 +102,7 @@ def test_unabsorb_merges_more_splits_than_it_reads_at_once(lanes_backend):
     splits = Splits(jnp.bfloat16(outputs), log2_sums)
     weights = np.exp2(np.arange(count) / 16)
     expected = value_up[0] @ (weights @ outputs[1:-1, 0]) / weights.sum()
-    out = unabsorb(splits, np.int32([[1, count]]), jnp.bfloat16(value_up), batch=1, nodes=1)
+    out = unabsorb(splits, np.int32([[1, count, 0, 0]]), jnp.bfloat16(value_up), batch=1, nodes=1)
     assert_close(out[0, 0, 0], expected)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention.plan import Task, count_blocks, make_plan
+from pallas_kernels.attention.plan import count_blocks, make_plan, read_task
 
 
 @pytest.mark.parametrize(
@@ -28,8 +28,9 @@ def test_each_tile_goes_to_one_block_and_no_block_is_long(tiles, multiprocessors
     sizes = {"blocks": blocks, "multiprocessors": multiprocessors}
     plan_for = jax.jit(partial(make_plan, page_of=jnp.add, **sizes))
     plan = plan_for(np.full(len(tiles), 3, np.int32), tiles, tiles)
-    tasks = sorted((Task(*row) for row in plan.tasks.tolist()), key=lambda task: task.split)
-    tasks = [task for task in tasks if task.tiles]
+    table = np.asarray(plan.tasks)
+    tasks = [read_task(table, block) for block in range(blocks)]
+    tasks = sorted((task for task in tasks if task.tiles), key=lambda task: task.split)
     covered = [(t.unit, t.first_tile + step) for t in tasks for step in range(t.tiles)]
     assert covered == [(unit, 3 + i) for unit, n in enumerate(tiles.tolist()) for i in range(n)]
     assert [task.split for task in tasks] == list(range(np.asarray(plan.spans)[:, 1].sum()))

@@ -52,6 +52,8 @@ def cases() -> Iterator[Callable[[], Case]]:
     for batch, nodes, context in (16, 32, 8192), (64, 8, 8192), (1, 8, 65_536), (1, 8, 4096):
         yield partial(_attention, nodes, [context] * batch)
     yield partial(_attention, 8, [65_536, *[1024] * 31])
+    yield partial(_attention, 1, [2048] * 16)
+    yield partial(_attention, 1, [32_768 + PAGE_SIZE] * 16, shared=32_768)
     yield _expanded_attention
     yield _drafter_attention
     for tokens in 1, 8, 32, 512, 2048:
@@ -90,13 +92,18 @@ def _candidates(seed: int, batch: int, topk: int) -> tuple[np.ndarray, ...]:
     return log_probs, token_ids, np.zeros(batch, np.int32)
 
 
-def _paged(seed: int, nodes: int, lengths: list[int], query: int, width: int) -> Inputs:
-    """Shuffled pages under a causal mask."""
+def _paged(
+    seed: int, nodes: int, lengths: list[int], query: int, width: int, shared: int = 0
+) -> Inputs:
+    """Shuffled pages under a causal mask. All requests start with the same `shared` tokens."""
     batch = len(lengths)
-    pages = sum(lengths) // PAGE_SIZE
+    common = slice(shared // PAGE_SIZE)
     used = np.arange(0, max(lengths), PAGE_SIZE) < np.array(lengths)[:, None]
+    used[1:, common] = False
+    pages = int(used.sum())
     page_table = np.zeros(used.shape, np.int32)
     page_table[used] = np.random.default_rng(seed).permutation(pages)
+    page_table[1:, common] = page_table[0, common]
     return jax.device_put((
         _normal(seed, (batch, nodes, HEADS, query)),
         _normal(seed + 100, (batch, nodes, width)),
@@ -107,7 +114,7 @@ def _paged(seed: int, nodes: int, lengths: list[int], query: int, width: int) ->
     ))  # fmt: skip
 
 
-def _attention(nodes: int, lengths: list[int]) -> Case:
+def _attention(nodes: int, lengths: list[int], shared: int = 0) -> Case:
     batch = len(lengths)
     ragged = len(set(lengths)) > 1
 
@@ -116,16 +123,19 @@ def _attention(nodes: int, lengths: list[int]) -> Case:
         geometry = Geometry.latent(ROW, LATENT, SCALE)
         return attention_mosaic.attend(*inputs, depths, geometry=geometry, card=_without_wgmma())
 
-    moved = 2 * (sum(lengths) * ROW + batch * nodes * HEADS * (ROW + LATENT))
+    distinct_tokens = sum(lengths) - (batch - 1) * shared
+    moved = 2 * (distinct_tokens * ROW + batch * nodes * HEADS * (ROW + LATENT))
     context = f"{lengths[0]} and {batch - 1} of {lengths[-1]}" if ragged else lengths[0]
-    unpaged = {} if ragged else {"XLA, no pages or mask": partial(baselines.dense_attention, SCALE)}
+    dense = not ragged and not shared  # the baselines without pages need equal, separate contexts
+    unpaged = {"XLA, no pages or mask": partial(baselines.dense_attention, SCALE)} if dense else {}
     return Case(
-        f"attention: batch {batch}, {nodes} nodes, context {context}",
-        [_paged(seed, nodes, lengths, ROW, ROW) for seed in _rotation(moved)],
+        f"attention: batch {batch}, {nodes} node(s), context {context}"
+        + (f", {shared} shared" if shared else ""),
+        [_paged(seed, nodes, lengths, ROW, ROW, shared) for seed in _rotation(moved)],
         _both(verify_attention, scale=SCALE) | {"on mma": on_mma} | unpaged,
         moved,
         2 * nodes * HEADS * sum(lengths) * (ROW + LATENT),
-        torch=None if ragged else partial(baselines.torch_attention, SCALE),
+        torch=partial(baselines.torch_attention, SCALE) if dense else None,
         flashinfer=partial(flashinfer_mla.attention, SCALE, LATENT),
     )
 

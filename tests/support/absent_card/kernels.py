@@ -25,8 +25,8 @@ def calls(array):
     """Each op, with its arguments and its static ones."""
     f32, bf16, i32, boolean = (partial(array, t) for t in ("float32", "bfloat16", "int32", "bool"))
 
-    def context(nodes, width):
-        return bf16(99, 64, width), i32(1, 64), i32(1), boolean(1, nodes, nodes)
+    def context(nodes, width, batch=1):
+        return bf16(99, 64, width), i32(batch, 64), i32(batch), boolean(batch, nodes, nodes)
 
     def experts(tokens):
         shapes = (256, 7168), (256, 7168), (7168, 256)
@@ -61,8 +61,8 @@ def calls(array):
         {"scale": 0.1},
     )
     yield (
-        latent_attention,
-        (bf16(1, 1, 8, 576), bf16(1, 8, 576), *context(1, 576), bf16(8, 128, 512)),
+        latent_attention,  # of several requests, which may share pages
+        (bf16(16, 1, 8, 576), bf16(16, 8, 576), *context(1, 576, 16), bf16(8, 128, 512)),
         {"scale": 0.1},
     )
     yield (
