@@ -39,12 +39,11 @@ def test_serving_runs_every_case_and_its_agents_hit_the_cache(toy_target, capsys
 def test_offloading_runs_every_case_and_its_agents_hit_only_with_it(toy_target, capsys):
     model = "--model", toy_target, "--draft-model", "ngram", "--load-format", "auto", *SMALL[:-2]
     sizes = "--mock-devices", 1, "--max-model-len", 400, "--max-cache-tokens", 448, "--repeats", 1
+    flags = *model, *sizes, "--kv-offloading-size", 0.25, "--shrink", 200, "--history", 14_000
+    bench.main(["offloading", "--json", *map(str, flags)])
     found = {}
-    for shrink, cases in (200, "return"), (120, "agents fitting"):
-        flags = *model, *sizes, "--kv-offloading-size", 0.25, "--shrink", shrink
-        bench.main(["offloading", "--json", *map(str, flags), "--cases", *cases.split()])
-        for row in json.loads(capsys.readouterr().out)["rows"]:
-            found.setdefault(row["case"], []).append(row["result"])
+    for row in json.loads(capsys.readouterr().out)["rows"]:
+        found.setdefault(row["case"], []).append(row["result"])
     assert [len(results) for results in found.values()] == [9, 4, 3]
     assert found["return"][2] >= 256
     assert found["agents"][1] > 80 and found["agents"][3] < 20

@@ -145,16 +145,18 @@ def test_a_preempted_request_gets_its_pages_back(offloading, llm):
 def test_a_stream_goes_on_while_a_copy_has_not_arrived(offloading, monkeypatch):
     """Here no copy seems to arrive until the stream has ended."""
     loop = engines.when_idle(offloading, lambda loop: loop)
-    arrive = loop.offloader.pages.arrive
+    offloader = loop.offloader
+    note_arrivals, waits = offloader.note_arrivals, []
 
-    def late(count):
-        arrive(count * (not any(each.decoding for each in loop.scheduler.running)))
+    def late(*, wait):
+        if not any(each.decoding for each in loop.scheduler.running):
+            note_arrivals(wait=wait)
+        elif offloader.pages.on_their_way:
+            waits.append(wait)
 
-    monkeypatch.setattr(loop.offloader.pages, "arrive", late)
-    with engines.recorded_steps(offloading) as steps:
-        stream, back = offloading.generate([[1, 2, 3], HISTORY], [TWENTY, ONE])
-    kinds = [type(step).__name__ for step in steps]
-    assert kinds[: kinds.index("LoadStep")].count("VerifyStep") >= 19
+    monkeypatch.setattr(offloader, "note_arrivals", late)
+    stream, back = offloading.generate([[1, 2, 3], HISTORY], [TWENTY, ONE])
+    assert len(waits) >= 19 and not any(waits)
     assert back.stats.cached_tokens == 320
     toy.assert_greedy([1, 2, 3], stream.token_ids)
     toy.assert_greedy(HISTORY, back.token_ids)

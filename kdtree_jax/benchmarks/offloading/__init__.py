@@ -2,18 +2,23 @@
 on dummy weights and mocked collectives, so only that rank's share of a page is copied."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kdtree_jax.benchmarks.common import kimi_share
 from kdtree_jax.benchmarks.offloading import cases
+from kdtree_jax.benchmarks.serving.cases import Results
 from kdtree_jax.benchmarks.serving.traffic import Traffic
 from kdtree_jax.cli.command import note
 from kdtree_jax.client.client import EngineClient
-from kdtree_jax.errors import require_positive
+from kdtree_jax.errors import require_int, require_positive
 from kdtree_jax.runner.buckets import Batch, Mode
 
-_CASES = {"return": cases.one_return, "agents": cases.agents, "fitting": cases.fitting}
+_CASES: dict[str, Callable[[Traffic, argparse.Namespace], Results]] = {
+    "return": lambda traffic, _: cases.one_return(traffic),
+    "agents": lambda traffic, args: cases.agents(traffic, args.history),
+    "fitting": lambda traffic, _: cases.fitting(traffic),
+}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -21,12 +26,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     kimi_share.add_flags(parser, tree_budget=7, kv_offloading_size=8, **sizes)
     add = parser.add_argument
     add("--cases", nargs="+", choices=list(_CASES), default=list(_CASES))
+    add("--history", type=int, default=8448, help="the tokens that each agent starts with")
     add("--shrink", type=int, default=1, help="divides every length, for a smaller model")
     add("--repeats", type=int, default=3, help="of the short cases; the median counts")
 
 
 def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     require_positive("--kv-offloading-size", args.kv_offloading_size)
+    require_int("--history", args.history, 1)
     config, weights = kimi_share.load(args)
     client = EngineClient(config, weights=weights)
     traffic = Traffic(client, config, shrink=args.shrink, repeats=args.repeats)
@@ -34,6 +41,6 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     client.engine.run_when_idle("prepare", lambda loop: loop.runner.prepare(batches))
     note(f"compiled in {client.compile_seconds:.0f} s")
     for name in args.cases:
-        for work, value, unit in _CASES[name](traffic):
+        for work, value, unit in _CASES[name](traffic, args):
             yield {"case": name, "result": value, "unit": unit, "work": work}
     client.close()

@@ -15,7 +15,6 @@ from kdtree_jax.engine.offloading import Offloader
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
 _AGENTS = 32
-_HISTORY = 8448  # tokens
 _ADDED, _REPLY = 256, 32  # tokens in an agent's turn
 
 
@@ -44,13 +43,16 @@ def one_return(traffic: Traffic) -> Results:
         yield "the stream's longest pause", 1e3 * max(pauses), "ms"
 
 
-def agents(traffic: Traffic) -> Results:
+def agents(traffic: Traffic, history: int) -> Results:
     """All send a turn at once, in a new order each time, and keep their replies."""
-    histories = [traffic.text(_HISTORY) for _ in range(_AGENTS)]
+    histories = [traffic.text(history) for _ in range(_AGENTS)]
     pools = sum(map(len, histories)) / (traffic.config.plan.pages * PAGE_SIZE)
     _untimed(traffic, histories)
     work = f"{_AGENTS} agents whose histories are {pools:.1f} times the pool"
     yield from _turn_rate(traffic, histories, traffic.repeats, f"{work}, with offloading")
+    # This way is slow, so it takes one turn, from the average length of the turns above.
+    length = traffic.length(history + (traffic.repeats - 1) * (_ADDED + _REPLY) // 2)
+    histories = [each[:length] for each in histories]
     with _without_offloading(traffic):
         yield from _turn_rate(traffic, histories, 1, f"{work}, without")
 
@@ -64,6 +66,7 @@ def fitting(traffic: Traffic) -> Results:
         histories = [traffic.text(2048) for _ in range(slots)]
         return sum(_turn(traffic, histories)[0] for _ in range(2))
 
+    _untimed(traffic, [traffic.text(65_536)])  # so that each new page evicts one that is saved
     before = _offloader(traffic).saved_bytes
     on, off = [], []
     for _ in range(traffic.repeats):
