@@ -8,6 +8,7 @@ import pytest
 
 from kdtree_jax import LLM, SamplingParams, bench, load_tokenizer
 from kdtree_jax.benchmarks.decode import held_out_prompts, repeated_share
+from kdtree_jax.runner import buckets
 from tests.support import commands, engines, ties
 
 PARAMS = SamplingParams(max_tokens=96, ignore_eos=True)
@@ -49,11 +50,12 @@ def test_tipping_one_router_explains_a_token_that_two_gpu_ranks_chose(load_on):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("budget", "mixed"), [(0, False), (15, False), (0, True), (7, True)])
-def test_bfloat16_on_the_mosaic_kernels_stays_within_rounding(budget, mixed, load_on):
+def test_bfloat16_on_the_mosaic_kernels_stays_within_rounding(budget, mixed, load_on, monkeypatch):
     encode = load_tokenizer("demo").encode
     prompts = [encode(text)[-160:] for text in held_out_prompts(["stdlib"], 8)]
     each = PARAMS
     if mixed:  # requests end one by one, so the next one's prompt meets running streams
+        monkeypatch.setattr(buckets, "GPU_PREFILL_SIZES", (256,))
         each = [replace(PARAMS, max_tokens=5 + 13 * index) for index in range(len(prompts))]
     with engines.mixing() if mixed else nullcontext(), engines.counted_riders() as riders:
         completions = LLM(tree_budget=budget, max_num_seqs=4 if mixed else 32).generate(

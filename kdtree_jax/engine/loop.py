@@ -186,7 +186,7 @@ class EngineLoop:
         """Those whose round the prefill pass verifies. One that starts in it joins the next."""
         starting = {start.sequence for start in plan.starts}
         streams = [each for each in plan.decodes if each not in starting] if plan.tiles else []
-        return streams if self.runner.buckets.rider_tiles(len(streams)) else []
+        return streams if self.runner.buckets.rides_along(len(streams), len(plan.tiles)) else []
 
     def _send(self, plan: StepPlan, riders: list[Sequence], was_idle: bool) -> None:
         for start in plan.starts:

@@ -154,6 +154,15 @@ class Buckets:
         sizes = [RoundSize(rows if shape.budget else plain_rows, shape) for shape in self.shapes]
         return sizes[:2] + [size for size in sizes[2:] if size.nodes <= _MOST_USEFUL_NODES]
 
+    @property
+    def mixed_tiles(self) -> list[int]:
+        """The sizes of pass that rounds ride along in. Empty seats would slow the short ones."""
+        usual = [tiles for tiles in self.prefill_tiles if tiles != _LONG_TILES]
+        return [] if self.riders is None else usual[-2:]
+
+    def rides_along(self, streams: int, live_tiles: int) -> bool:
+        return bool(self.rider_tiles(streams)) and self.tiles_for(live_tiles) in self.mixed_tiles
+
     def rider_tiles(self, streams: int) -> int:
         """What their round takes of a prefill pass; 0 if it cannot ride along."""
         if self.riders is None or streams > self.riders.rows:

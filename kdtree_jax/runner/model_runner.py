@@ -134,7 +134,7 @@ class ModelRunner:
 
     def prefill_step(self, live_tiles: int) -> PrefillStep:
         tiles = self.buckets.tiles_for(live_tiles)
-        if self.buckets.riders is None or tiles == self.buckets.long_tiles:
+        if self.buckets.riders is None or tiles not in self.buckets.mixed_tiles:
             return PrefillStep(tiles)
         return MixedStep(tiles, self.buckets.riders)
 

@@ -13,12 +13,12 @@ from kdtree_jax.scheduler.sequence import Sequence
 
 # Microseconds on an H200, for Kimi's share of eight. All hosts must make the same plan, so these
 # are fixed, and only their ratios matter on another card or model.
-_MOST_TIME = 88_000  # besides reading the weights, which any pass does
+_MOST_TIME = 78_000  # besides reading the weights, which any pass does
 _A_TILE = 1500  # without attention
 # For each page of context:
 _ABSORBED = 9.5  # a tile attends to it
-_EXPANSION = 16.0  # it is expanded
-_EXPANDED = 2.0  # a tile attends to it after that
+_EXPANSION = 10.5  # it is expanded
+_EXPANDED = 2.1  # a tile attends to it after that
 
 _LEAST_FILL = 0.75  # padding costs time too, so an emptier long pass loses to several short ones
 

@@ -1,7 +1,7 @@
 """MLA for a long prompt's prefill, on keys and values that are expanded for this one call.
 
 An expanded head scores 192 columns and sums 128, where an absorbed one takes 576 and 512. The
-expansion costs as much as a few hundred queries, so it pays only for a context that many share.
+expansion costs as much as a hundred queries, so it pays only for a context that many share.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from pallas_kernels.fp8 import rows as fp8_rows
 from pallas_kernels.recording import recordable
 from pallas_kernels.varying import varying_like
 
-LEAST_TILES = 14  # that must share a context
+LEAST_TILES = 3  # that must share a context
 _MAX_EXPANDED_VALUES = 2**29  # bounds the temporary memory; a longer context stays absorbed
 
 

@@ -6,7 +6,7 @@ While one worker rounds or weighs its results, the tensor cores serve the other.
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -29,6 +29,8 @@ HEAD = _PLAIN, _ROTARY, _VALUE = 128, 64, 128
 _EXPAND_STAGES, _ATTEND_STAGES = 3, 5
 _FP8_EXPAND_STAGES = 2  # which also hold the rotary keys, for the scales in them
 _WORKER_REGISTERS, _FETCHER_REGISTERS = 232, 40
+# If tiles and heads are too few to fill the GPU, blocks also share out the context.
+_SPLITS, _LEAST_PAGES_A_SPLIT = 8, 32
 
 
 @partial(jax.jit, static_argnames=("scale", "card"))
@@ -65,23 +67,51 @@ def attend(
         grid_names=("stream", "rows"),
         kernel_name="expand_attention",
     )(cache, pages, length[None], weight)
-    return _kernel(
+    pairs = tiles // WORKERS
+    splits = _SPLITS if heads * pairs < card.multiprocessors else 1
+    outputs, log2_sums = _kernel(
         partial(_attend, scale),
-        out_type=jax.ShapeDtypeStruct((tiles, ROWS, heads * _VALUE), q.dtype),
+        out_type=(
+            jax.ShapeDtypeStruct((splits, tiles, ROWS, heads * _VALUE), q.dtype),
+            jax.ShapeDtypeStruct((splits, tiles, heads, ROWS), jnp.float32),
+        ),
         scratch_types=[
             swizzled(_ATTEND_STAGES, _PLAIN + _VALUE, PAGE_SIZE),
             rotary_keys,
             *_barriers(_ATTEND_STAGES, copies=2),
         ],
-        grid=(heads, tiles // WORKERS),
-        grid_names=("head", "pair"),
+        grid=(splits, heads, pairs),
+        grid_names=("split", "head", "pair"),
         kernel_name="expanded_attention",
-    )(lax.collapse(q, 2, 4), expanded, cache, pages, length[None], starts).reshape(
-        tiles, ROWS, heads, _VALUE
-    )
+    )(lax.collapse(q, 2, 4), expanded, cache, pages, length[None], starts)
+    outputs = outputs.reshape(splits, tiles, ROWS, heads, _VALUE)
+    return outputs[0] if splits == 1 else _merge(outputs, log2_sums, starts)
 
 
-def _kernel(body: Callable[..., None], **options: Any) -> Callable[..., Array]:
+def _pages_of_split(split: Array, splits: int, last_start: Array) -> tuple[Array, Array]:
+    """The first and the end, for a pair of tiles whose later one starts there."""
+    pages = lax.div(last_start + PAGE_SIZE, PAGE_SIZE)
+    each = jnp.maximum(lax.div(pages + splits - 1, splits), _LEAST_PAGES_A_SPLIT)
+    return jnp.minimum(split * each, pages), jnp.minimum((split + 1) * each, pages)
+
+
+def _merge(
+    outputs: Float[Array, "splits B 64 H value"],
+    log2_sums: Float[Array, "splits B H 64"],
+    starts: Int32[Array, "B"],
+) -> Float[Array, "B 64 H value"]:
+    """A split without pages has written nothing."""
+    splits = jnp.arange(len(outputs))[:, None]
+    last_starts = starts.reshape(-1, WORKERS).max(1).repeat(WORKERS)
+    first, end = _pages_of_split(splits, len(outputs), last_starts)
+    written = (first < end)[..., None, None, None]
+    log2_sums = jnp.where(written, log2_sums.swapaxes(2, 3)[..., None], NO_SCORE)
+    shares = jax.nn.softmax(log2_sums * math.log(2), 0)
+    # As a sum of slices, this folds into the kernel that reads it.
+    return reduce(jnp.add, shares * jnp.where(written, outputs, 0)).astype(outputs.dtype)
+
+
+def _kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
     parameters = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0)
     threads = {"num_threads": WORKERS + 1, "thread_name": "warpgroup"}
     return gpu_kernel(body, compiler_params=parameters, **threads, **options)
@@ -162,18 +192,23 @@ def _expand(streams: int, *refs: Any) -> None:
 
 
 def _attend(scale: float, *refs: Any) -> None:
-    """A worker takes one head of one tile."""
-    q, expanded, cache, pages, lengths, starts, out, heads, rotary_keys, filled, free = refs
-    head, first_tile = lax.axis_index("head"), lax.axis_index("pair") * WORKERS
-    steps = lax.div(jnp.maximum(starts[first_tile], starts[first_tile + 1]) + PAGE_SIZE, PAGE_SIZE)
+    """A worker takes one head of one tile, over one split of the context."""
+    q, expanded, cache, pages, lengths, starts, out, log2_sums, *scratch = refs
+    heads, rotary_keys, filled, free = scratch
+    split, head = lax.axis_index("split"), lax.axis_index("head")
+    # Later tiles see more, and the longest blocks should start first.
+    first_tile = q.shape[0] - (lax.axis_index("pair") + 1) * WORKERS
+    last_start = jnp.maximum(starts[first_tile], starts[first_tile + 1])
+    first, end = _pages_of_split(split, out.shape[0], last_start)
+    steps = end - first
     factor = scale * math.log2(math.e)
     if holds_fp8(cache):
         views = fp8_tiles.Stages(*rotary_keys)
         rotary_keys = views.values
 
     def fetch(step: Array, slot: Array) -> None:
-        ours = expanded.at[step, pl.ds(head * heads.shape[1], heads.shape[1])]
-        rotary = cache.at[pages[step], :, pl.ds(cache.shape[-1] - _ROTARY, _ROTARY)]
+        ours = expanded.at[first + step, pl.ds(head * heads.shape[1], heads.shape[1])]
+        rotary = cache.at[pages[first + step], :, pl.ds(cache.shape[-1] - _ROTARY, _ROTARY)]
         plgpu.copy_gmem_to_smem(ours, heads.at[slot], filled.at[slot])
         if holds_fp8(cache):
             fp8_tiles.start_rotary_keys(views, slot, rotary, filled.at[slot])
@@ -196,7 +231,7 @@ def _attend(scale: float, *refs: Any) -> None:
                 (rotary, rotary_keys.at[slot].transpose((1, 0))),
             )
             if masked:
-                keys = step * PAGE_SIZE + _iota(1)
+                keys = (first + step) * PAGE_SIZE + _iota(1)
                 scores = jnp.where((keys <= start + _iota(0)) & (keys < length), scores, -jnp.inf)
             row_max = jnp.maximum(before, scores.max(1))
             decay = jnp.exp2(before - row_max)
@@ -211,11 +246,14 @@ def _attend(scale: float, *refs: Any) -> None:
             return sums, row_max, row_sum
 
         carry = zeros(_VALUE), per_row(NO_SCORE), per_row(0.0)
-        carry = lax.fori_loop(0, lax.div(start, PAGE_SIZE), partial(include, False), carry)
-        carry = lax.fori_loop(lax.div(start, PAGE_SIZE), steps, partial(include, True), carry)
-        sums, _, row_sum = carry
+        unmasked = jnp.clip(lax.div(start, PAGE_SIZE) - first, 0, steps)
+        carry = lax.fori_loop(0, unmasked, partial(include, False), carry)
+        sums, row_max, row_sum = lax.fori_loop(unmasked, steps, partial(include, True), carry)
+        # The largest weight is 1, so this changes only the rows that saw nothing.
+        row_sum = jnp.maximum(row_sum, 0.5)
+        log2_sums[split, tile, head] = row_max + jnp.log2(row_sum)
         result = sums * across(1 / row_sum, _VALUE)
-        out[tile, :, pl.ds(head * _VALUE, _VALUE)] = result.astype(out.dtype)
+        out[split, tile, :, pl.ds(head * _VALUE, _VALUE)] = result.astype(out.dtype)
 
     _pipeline(steps, _ATTEND_STAGES, free, fetch, work)
 

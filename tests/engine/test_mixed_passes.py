@@ -141,3 +141,4 @@ def test_which_rounds_ride_along_on_a_gpu(model, options, riders):
     assert (buckets.riders and (buckets.riders.rows, buckets.riders.tree.budget)) == riders
     most = riders[0] if riders else 0
     assert buckets.rider_tiles(most) <= 8 and buckets.rider_tiles(most + 1) == 0
+    assert [buckets.rides_along(most, tiles) for tiles in (8, 9)] == [False, bool(riders)]

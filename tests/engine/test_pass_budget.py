@@ -64,7 +64,7 @@ def test_passes_shrink_with_the_context_only_while_a_stream_waits(expands):
     planned = passes(scheduler_with(sequence_of(1, 4096), streams=1, expands=expands))
     size_at = {tile.page: len(tiles) for tiles in planned for tile in tiles}
     assert list(size_at) == list(range(4096))
-    expected = [32, 20, 2] if expands else [32, 7, 2]
+    expected = [32, 18, 3] if expands else [32, 7, 1]
     assert [size_at[page] for page in (0, 1024, 4000)] == expected
 
 

@@ -26,11 +26,19 @@ def test_bundle(name, backend):
 
 
 @pytest.mark.gpu
-def test_kimi_sized_tiles_are_right_and_repeatable():
-    starts = [-1, -1, -1, 0, 64, 1984, 2048, 2112]
+@pytest.mark.parametrize("idle_tiles", [0, 12, 60])
+def test_kimi_sized_tiles_are_right_and_repeatable(idle_tiles):
+    """Few tiles split their context, here at key 2,048, which two of them do not reach."""
+    starts = [-1, -1, -1, 0, 1984, 2048, 64, 2112, *[-1] * idle_tiles]
     bundle = fused_fixtures.expanded_bundle(np.random.RandomState(0), 2150, starts, 8, 512)
     first, *others = (check(bundle, "mosaic") for _ in range(4))
     assert all((first == other).all() for other in others)
+
+
+def test_splits_merge_to_the_whole_context(backend, monkeypatch):
+    """At two pages each, the first tile sees nothing of two splits, and five splits are empty."""
+    monkeypatch.setattr(expanded.mosaic, "_LEAST_PAGES_A_SPLIT", 2)
+    check(fused_fixtures.expanded_bundle(np.random.RandomState(1), 270, [64, 256], 1, 128), backend)
 
 
 def test_the_longest_prompt_is_found_by_its_pages(monkeypatch):

@@ -42,17 +42,22 @@ def next_turn(traffic: Traffic) -> Results:
 
 
 def pause(traffic: Traffic) -> Results:
+    yield from _pause_during(traffic, CROWD, 8192)
+    yield from _pause_during(traffic, 1, 65_536)
+
+
+def _pause_during(traffic: Traffic, count: int, tokens: int) -> Results:
     """The stream's deltas are timed as the engine hands them over, so it needs no tokenizer."""
     arrivals: list[float] = []
     stream = Call(traffic.client.engine, lambda _: arrivals.append(time.perf_counter()))
     stream.submit([traffic.request(traffic.text(128), traffic.config.plan.max_model_len)])
-    prompts = [traffic.request(traffic.text(8192)) for _ in range(CROWD)]
+    prompts = [traffic.request(traffic.text(tokens)) for _ in range(count)]
     traffic.timed([traffic.request(traffic.text(128))])  # the stream is running after this
     seconds, _ = traffic.timed(prompts)
     end = time.perf_counter()
     stream.close()
     gaps = [later - earlier for earlier, later in pairwise([*arrivals, end])]
-    work = f"{CROWD} prompts of {traffic.length(8192)}"
+    work = f"{count} prompt(s) of {traffic.length(tokens)}"
     yield f"a stream's longest pause during {work}", 1e3 * max(gaps), "ms"
     yield f"those {work}", seconds, "s"
 

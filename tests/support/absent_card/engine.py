@@ -123,7 +123,7 @@ def main():
         plain, tree, *_ = config.buckets.round_sizes_for(1)
         wide = config.buckets.round_sizes_for(32)[1]
         steps = [
-            runner.prefill_step(1),
+            runner.prefill_step(config.buckets.mixed_tiles[0] if config.buckets.riders else 1),
             StartStep(Mode.SAMPLED),
             *runner.round_steps(plain, Mode.GREEDY),
             *runner.round_steps(tree, Mode.SAMPLED),
