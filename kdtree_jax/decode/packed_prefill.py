@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int32
 from kdtree_jax.decode.commit import extend_drafter_cache
 from kdtree_jax.decode.round import Nodes, Verified
 from kdtree_jax.decode.weights import Caches, Weights
-from kdtree_jax.layers.cache import AttentionMetadata, Riders
+from kdtree_jax.layers.cache import AttentionMetadata, Prompts, Riders
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
 
@@ -24,6 +24,7 @@ class Tiles(NamedTuple):
     page_table: Int32[Array, "tiles P"]  # of the prompt that the tile belongs to
     # Where each token's embedding lies in the table of images, or -1. None without a vision tower.
     image_rows: Int32[Array, "tiles 64"] | None = None
+    prompts: Prompts = Prompts.ANY
 
 
 ImageTable = Float[Array, "rows hidden"]
@@ -49,7 +50,7 @@ def prefill_tiles(
 def _prefill_tiles(
     weights: Weights, caches: Caches, inputs: tuple[Tiles, ImageTable | None, Nodes | None]
 ) -> tuple[Caches, Prefilled]:
-    (token_ids, starts, page_table, image_rows), image_table, nodes = inputs
+    (token_ids, starts, page_table, image_rows, prompts), image_table, nodes = inputs
     counts = (token_ids >= 0).sum(1, dtype=jnp.int32)
     metadata = AttentionMetadata.of_sequence(page_table, starts, PAGE_SIZE)
     riders = None
@@ -58,7 +59,7 @@ def _prefill_tiles(
         places = jnp.arange(node_ids.size, dtype=jnp.int32).reshape(node_ids.shape)
         riders = Riders(places + PAGE_SIZE * (counts > 0).sum(dtype=jnp.int32), node_metadata)
         token_ids = riders.put(token_ids, node_ids)
-    metadata = metadata._replace(write_counts=counts, riders=riders)
+    metadata = metadata._replace(write_counts=counts, riders=riders, prompts=prompts)
     embeddings = weights.target.embed(token_ids)
     if image_rows is not None and image_table is not None:
         seen = image_table.take(image_rows, 0, mode="clip")

@@ -1,8 +1,10 @@
 """The paged cache: one [pages, 64, width] array for each layer."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -26,6 +28,14 @@ class Share(NamedTuple):
     page_table: Int32[Array, "B P"]  # its own pages of each context, with no gaps
     lengths: Int32[Array, "B"]  # tokens in those
     visibility: Bool[Array, "B shards*Q Q"]  # for each device's queries in turn
+
+
+@jax.tree_util.register_static
+class Prompts(Enum):
+    """Whose tokens a pass holds. It is known when the pass is compiled."""
+
+    ANY = auto()
+    ONE = auto()
 
 
 class Riders(NamedTuple):
@@ -58,6 +68,7 @@ class AttentionMetadata(NamedTuple):
     write_counts: Int32[Array, "B"] | None = None
     share: Share | None = None
     riders: Riders | None = None
+    prompts: Prompts = Prompts.ANY
 
     @property
     def positions(self) -> Int32[Array, "B Q"]:

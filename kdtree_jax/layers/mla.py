@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int32
 
 from kdtree_jax.fields import Fields
 from kdtree_jax.layers import context_parallel
-from kdtree_jax.layers.cache import AttentionMetadata, Pages
+from kdtree_jax.layers.cache import AttentionMetadata, Pages, Prompts
 from kdtree_jax.layers.linear import Linear, RMSNorm
 from kdtree_jax.layers.parameter import sharding_of
 from kdtree_jax.layers.prepare import JoinedLinear, parameter_of
@@ -151,26 +151,24 @@ class MLA(nnx.Module):
         if (share := metadata.share) is not None:
             # No prompt is expanded, since each device would expand its keys for all devices' heads.
             return context_parallel.attend(*inputs, share, value_up, geometry, self.runtime)
-        lengths = metadata.lengths
+        scale = geometry.scale
+
+        def absorbed_attention(lengths: Int32[Array, "B"]) -> Float[Array, "B Q heads value"]:
+            context = metadata.page_table, lengths, metadata.visibility
+            backend = self.runtime.kernel_backend
+            return latent_attention(*inputs, *context, value_up, scale=scale, backend=backend)
+
         prompt = self._prompt_to_expand(metadata, len(key_up))
-        if prompt is not None:  # its tiles skip their context here, and attend to it below
-            lengths = jnp.where(prompt.starts < 0, lengths, 0)
-        values = latent_attention(
-            *inputs,
-            metadata.page_table,
-            lengths,
-            metadata.visibility,
-            value_up,
-            scale=geometry.scale,
-            backend=self.runtime.kernel_backend,
-        )
         if prompt is None:
-            return values
+            return absorbed_attention(metadata.lengths)
         q = jnp.concatenate([q[..., : config.plain_dim], absorbed.q[..., config.kv_rank :]], -1)
-        of_prompt = expanded.expanded_attention(
-            q, pages, *prompt, key_up, value_up, scale=geometry.scale
-        )
-        return jnp.where(prompt.starts[:, None, None, None] < 0, values, of_prompt)
+        of_prompt = expanded.expanded_attention(q, pages, *prompt, key_up, value_up, scale=scale)
+        others = prompt.starts < 0
+        any_length_fits = len(prompt.pages) == metadata.page_table.shape[1]
+        if metadata.prompts == Prompts.ONE and any_length_fits:  # so the other tiles are padding
+            return jnp.where(others[:, None, None, None], 0, of_prompt)
+        values = absorbed_attention(jnp.where(others, metadata.lengths, 0))
+        return jnp.where(others[:, None, None, None], values, of_prompt)
 
     def _prompt_to_expand(self, metadata: AttentionMetadata, heads: int) -> expanded.Prompt | None:
         """In a large pass of packed prefill, one prompt may attend to expanded keys and values."""

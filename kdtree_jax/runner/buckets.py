@@ -17,7 +17,7 @@ CPU_BUDGETS = 0, 7
 # many to keep the card busy.
 GPU_PREFILL_SIZES = 128, 512, 1280, 2048
 CPU_PREFILL_SIZES = (128,)
-LONG_PASS = 8192  # only for when no stream would have to wait for it
+LONG_PASS = 8192  # of one prompt, and only if no stream would have to wait for it
 _LONG_TILES = pages_for(LONG_PASS)
 # An image's tokens, below the largest: an icon, and screens of 1280 x 720 and 1920 x 1080.
 IMAGE_SIZES = 256, 1280, 2816

@@ -18,9 +18,9 @@ from kdtree_jax.decode.setting_checks import MAX_BIASES
 from kdtree_jax.decode.state import LogitEdits, Rows, Status, edits_of, sampler_of
 from kdtree_jax.decode.weights import Caches, Weights
 from kdtree_jax.layers import context_parallel
-from kdtree_jax.layers.cache import NO_PAGE, Pages
+from kdtree_jax.layers.cache import NO_PAGE, Pages, Prompts
 from kdtree_jax.layers.sampler import Choice, Sampler
-from kdtree_jax.runner.buckets import Mode, RoundSize
+from kdtree_jax.runner.buckets import LONG_PASS, Mode, RoundSize
 from kdtree_jax.runner.masks import Masks
 from kdtree_jax.runner.report import Report, make_report, pack_scores
 from kdtree_jax.runner.round_steps import Seats
@@ -34,7 +34,7 @@ from pallas_kernels.trees import PAD
 
 @dataclass(frozen=True)
 class PrefillStep(Step):
-    """Computes and caches some pages, of any prompts."""
+    """Computes and caches some pages, of any prompts. The long pass takes those of one."""
 
     tiles: int
     needs = Needs.LAYERS
@@ -51,10 +51,12 @@ class PrefillStep(Step):
             token_ids[index, : len(tokens)] = tokens
             starts[index] = page * PAGE_SIZE
         sequences = [tile.sequence for tile in tiles]
+        prompts = Prompts.ONE if self.tiles * PAGE_SIZE == LONG_PASS else Prompts.ANY
+        assert prompts == Prompts.ANY or len(set(sequences)) <= 1
         rows: Any = np.full_like(token_ids, NO_ROW) if limits.takes_images else None
         if image_rows is not None:
             rows[: len(tiles)] = image_rows
-        return Tiles(token_ids, starts, limits.page_table(sequences, self.tiles), rows)
+        return Tiles(token_ids, starts, limits.page_table(sequences, self.tiles), rows, prompts)
 
     def idle_inputs(self, limits: Limits) -> tuple[Any, ...]:
         return (self.inputs(limits, []),)

@@ -30,27 +30,29 @@ class PassBudget:
     expands: bool = False  # whether a pass expands its longest prompt's keys and values
     rider_tiles: Callable[[int], int] = lambda _: 0  # that a round of so many streams takes
     timed: bool = False  # whether a stream waits for the pass
+    is_long: bool = False
 
     def for_step(self, prefilling: list[Sequence], streams: int) -> "PassBudget":
         if streams:
             return replace(self, tiles=self.tiles - self.rider_tiles(streams), timed=True)
-        return PassBudget(self.long_tiles if self._fill_a_long_pass(prefilling) else self.tiles)
+        # A long pass holds one prompt, so a short one could not overtake in it.
+        return replace(self, is_long=all(map(self._fills_a_long_pass, prefilling)))
 
     def allows(self, tiles: list[Tile], share: float) -> bool:
-        """Whether they take at most this share of the budget. One tile always may."""
+        """Whether the last may join the others, in this share of a usual pass."""
         if len(tiles) == 1:
             return True
+        if self.is_long:  # the table of images' embeddings is sized for a usual pass
+            sequence, page = tiles[-1]
+            fits = sequence is tiles[0].sequence and not sequence.page_images(page)
+            return fits and len(tiles) <= self.long_tiles
         in_time = not self.timed or self._time(tiles) <= share * _MOST_TIME
         return in_time and len(tiles) <= share * self.tiles
 
-    def _fill_a_long_pass(self, prefilling: list[Sequence]) -> bool:
-        pending = set()  # by hash, since a page that prompts share is computed once
-        for sequence in prefilling:
-            for page in range(len(sequence.pages), sequence.last_page + 1)[: self.long_tiles]:
-                if sequence.page_images(page):
-                    return False  # the table of their embeddings is sized for a usual pass
-                pending.add(sequence.page_hash(page))
-        return len(pending) > _LEAST_FILL * self.long_tiles
+    def _fills_a_long_pass(self, sequence: Sequence) -> bool:
+        pages = range(len(sequence.pages), sequence.last_page + 1)[: self.long_tiles]
+        is_full = len(pages) > _LEAST_FILL * self.long_tiles
+        return is_full and not any(map(sequence.page_images, pages))
 
     def _time(self, tiles: list[Tile]) -> float:
         pages_read = Counter[Sequence]()

@@ -33,14 +33,16 @@ def sizes(scheduler):
     return list(map(len, passes(scheduler)))
 
 
-def test_a_pass_is_long_if_prompts_nearly_fill_it_and_no_stream_waits():
+def test_a_pass_is_long_if_one_prompt_nearly_fills_it_and_no_stream_waits():
     assert sizes(scheduler_with(sequence_of(1, 300))) == [128, 128, 32, 12]
-    assert sizes(scheduler_with(sequence_of(1, 60), sequence_of(2, 60))) == [120]
+    assert sizes(scheduler_with(sequence_of(1, 60), sequence_of(2, 60))) == [32, 32, 32, 24]
+    assert sizes(scheduler_with(sequence_of(1, 100), sequence_of(2, 110))) == [100, 110]
+    assert sizes(scheduler_with(sequence_of(1, 140), sequence_of(2, 4))) == [32, 112]
     assert sizes(scheduler_with(sequence_of(1, 128), streams=1)) == [32] * 4
 
 
-def test_samples_of_one_prompt_do_not_count_as_filling_a_long_pass():
-    assert sizes(scheduler_with(*(sequence_of(1, 40) for _ in range(16)))) == [32, 8]
+def test_samples_of_one_prompt_share_its_long_pass():
+    assert sizes(scheduler_with(*(sequence_of(1, 100) for _ in range(16)))) == [100]
 
 
 def test_a_pass_leaves_room_for_the_streams_that_ride_along():
@@ -54,7 +56,7 @@ def test_a_long_pass_holds_no_image():
 
 
 def test_a_stream_that_starts_in_a_long_pass_waits_for_no_other():
-    first, second = sequence_of(1, 10, max_tokens=100), sequence_of(2, 246)
+    first, second = sequence_of(1, 128, max_tokens=100), sequence_of(2, 128)
     assert sizes(scheduler_with(first, second)) == [128, 32, 32, 32, 32]
 
 
@@ -64,7 +66,7 @@ def test_passes_shrink_with_the_context_only_while_a_stream_waits(expands):
     planned = passes(scheduler_with(sequence_of(1, 4096), streams=1, expands=expands))
     size_at = {tile.page: len(tiles) for tiles in planned for tile in tiles}
     assert list(size_at) == list(range(4096))
-    expected = [32, 18, 3] if expands else [32, 7, 1]
+    expected = [32, 18, 3] if expands else [32, 6, 1]
     assert [size_at[page] for page in (0, 1024, 4000)] == expected
 
 

@@ -24,7 +24,7 @@ def seated(runner: ModelRunner, requests: Iterable[Request]) -> list[Sequence]:
 
 def prefill(runner: ModelRunner, sequences: list[Sequence], mode: Mode) -> None:
     tiles = (Tile(each, page) for each in sequences for page in range(each.last_page + 1))
-    for one_pass in batched(tiles, runner.buckets.prefill_tiles[-1]):
+    for one_pass in batched(tiles, runner.buckets.usual_tiles):
         runner.prefill(list(one_pass))
         for index, tile in enumerate(one_pass):
             if tile.page == tile.sequence.last_page:
