@@ -1,8 +1,10 @@
-"""Register layouts that several Mosaic GPU kernels use."""
+"""How several Mosaic GPU kernels lay their work out over blocks and registers."""
 
 from typing import Any
 
+import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
 
 LANES, WARPS = 32, 4
 THREADS = LANES * WARPS
@@ -20,3 +22,11 @@ def one_warp(neighbours: int = 1) -> Any:
         lane_dims=(-2,),
         vector_dim=-1,
     )
+
+
+def overlapping(index: Array, size: int, count: int) -> Array:
+    """Where a group of `size` starts. The last overlaps the one before, if it must to be full.
+
+    Both then write the same results, so no kernel needs a mask.
+    """
+    return jnp.minimum(index * size, count - size)

@@ -263,12 +263,19 @@ RECIPES = {
     "norm_wide_input": _recipe(norm_project_bundle, 5, 384, 48, 0, False),
     "norm_router": _recipe(norm_project_bundle, 11, 256, 32, 32, True),
     "norm_gated": _recipe(norm_project_bundle, 33, 128, 0, 32, True),
+    "wide_norm_router": _recipe(norm_project_bundle, 24, 256, 32, 32, True),
+    "wide_norm_input": _recipe(norm_project_bundle, 72, 128, 64, 0, False),
     # tokens, inputs, outputs, experts a token
     "project_plain": _recipe(project_bundle, 8, 512, 64, 0),
     "project_terms": _recipe(project_bundle, 19, 128, 64, 3),
-    # batch, nodes, heads, rank, interleaved
+    "project_groups": _recipe(project_bundle, 43, 128, 64, 2),
+    "wide_project": _recipe(project_bundle, 24, 1280, 32, 0),
+    # batch, nodes, heads, rank, interleaved, the queries' rank
     "absorb_tree": _recipe(absorb_bundle, 2, 5, 2, 128, True),
     "absorb_halves": _recipe(absorb_bundle, 1, 1, 1, 256, False),
+    "absorb_groups": _recipe(absorb_bundle, 3, 7, 1, 128, True),
+    "absorb_low_rank": _recipe(absorb_bundle, 1, 11, 2, 512, True, 128),
+    "absorb_low_rank_halves": _recipe(absorb_bundle, 1, 1, 1, 128, False, 128),
     # lengths, nodes, heads, rank, value_dim, shared prefixes
     "latent_plain": _recipe(latent_bundle, [400], 1, 2, 256, 32),
     "latent_ragged": _recipe(latent_bundle, [0, 330, 70], 7, 2, 128, 32),

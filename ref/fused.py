@@ -79,6 +79,14 @@ def absorb(
     return np.concatenate([absorbed, rotate(q[..., plain:])], -1), entries
 
 
+def low_rank_queries(
+    compressed: np.ndarray, q_gain: np.ndarray, q_up: np.ndarray, heads: int, eps: float
+) -> np.ndarray:
+    """The first columns of compressed [B, Q, width] -> `absorb`'s q [B, Q, H, d]."""
+    q = _norm(compressed[..., : len(q_gain)], q_gain, eps) @ q_up.T
+    return q.reshape(*q.shape[:2], heads, -1)
+
+
 def latent_attention(
     q: np.ndarray, new_rows: np.ndarray, value_up: np.ndarray, scale: float, **context: np.ndarray
 ) -> np.ndarray:

@@ -62,19 +62,33 @@ def with_shared_expert(rng: RandomState, experts: Bundle, width: int) -> Bundle:
 
 
 def absorb_bundle(
-    rng: RandomState, batch: int, nodes: int, heads: int, rank: int, interleaved: bool
+    rng: RandomState,
+    batch: int,
+    nodes: int,
+    heads: int,
+    rank: int,
+    interleaved: bool,
+    q_rank: int = 0,
 ) -> Bundle:
+    """With a `q_rank`, `q_gain` and `q_up` stand in for `q`."""
     plain = 128
     arrays = {
         "q": bfloat16_values(rng, batch, nodes, heads, plain + _ROTARY),
-        "compressed": bfloat16_values(rng, batch, nodes, 128 + rank + _ROTARY),
+        "compressed": bfloat16_values(rng, batch, nodes, (q_rank or 128) + rank + _ROTARY),
         "gain": bfloat16_values(rng, rank),
         "key_up": _matrix(rng, heads, rank, plain),
         "turns": (2 * rng.random_sample((batch, nodes, _ROTARY)) - 1).astype(np.float32),
     }
-    queries, entries = fused.absorb(eps=_EPS, interleaved=interleaved, **arrays)
+    q = arrays.pop("q")
+    given = {"q": q}
+    if q_rank:
+        up = _matrix(rng, heads * (plain + _ROTARY), q_rank)
+        given = {"q_gain": bfloat16_values(rng, q_rank), "q_up": up}
+        q = fused.low_rank_queries(arrays["compressed"], **given, heads=heads, eps=_EPS)
+    queries, entries = fused.absorb(q, eps=_EPS, interleaved=interleaved, **arrays)
     settings = {"eps": np.array(_EPS), "interleaved": np.array(interleaved)}
-    return arrays | settings | {"queries": portable(queries), "entries": portable(entries)}
+    results = {"queries": portable(queries), "entries": portable(entries)}
+    return given | arrays | settings | results
 
 
 def latent_bundle(

@@ -14,7 +14,7 @@ from kdtree_jax.layers.linear import Linear, RMSNorm
 from kdtree_jax.layers.prepare import JoinedLinear
 from kdtree_jax.layers.rope import Rope
 from kdtree_jax.layers.runtime import Runtime
-from kdtree_jax.layers.stream import Stream, into_attention
+from kdtree_jax.layers.stream import Stream, after_norm
 from pallas_kernels.attention import attention_backend
 from pallas_kernels.attention.geometry import Geometry
 from pallas_kernels.backends import Backend
@@ -89,13 +89,13 @@ class GQA(nnx.Module):
         self, norm: RMSNorm, stream: Stream, positions: Int32[Array, "B Q"], backend: Backend
     ) -> tuple[Float[Array, "T hidden"], Float[Array, "B Q heads dim"], Float[Array, "B Q width"]]:
         """The stream's total, the queries and the cache entries."""
-        totals, products = zip(
-            *(into_attention(norm, stream, matrix, backend) for matrix in self.input_matrices()),
-            strict=True,
-        )
+        projected = [
+            after_norm(norm, stream, weight=matrix, backend=backend)
+            for matrix in self.input_matrices()
+        ]
         q_width = self.o_proj.weight.shape[1]
-        q, kv = jnp.split(jnp.concatenate(products, -1), [q_width], -1)
-        return totals[-1], self._queries(q, positions), self._entries(kv, positions)
+        q, kv = jnp.split(jnp.concatenate([each.product for each in projected], -1), [q_width], -1)
+        return projected[-1].stream, self._queries(q, positions), self._entries(kv, positions)
 
     def queries(
         self, x: Float[Array, "B Q hidden"], positions: Int32[Array, "B Q"]

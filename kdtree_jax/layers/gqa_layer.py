@@ -37,12 +37,12 @@ class GQALayer(nnx.Module):
         self, stream: Stream, positions: Int32[Array, "B Q"], attend: Attend[Kept]
     ) -> tuple[Stream, Kept]:
         attention = self.self_attn
-        backend = self.backend(positions.size)
+        backend = self.backend()
         x, q, kv = attention.attention_inputs(self.input_layernorm, stream, positions, backend)
         mixed, kept = attend(q, kv)
         stream = out_of_block(x, mixed, attention.o_proj, self.runtime, backend)
         return self.mlp(self.post_attention_layernorm, stream, backend), kept
 
-    def backend(self, tokens: int) -> Backend:
+    def backend(self) -> Backend:
         tuned = max(weight.size for weight in jax.tree.leaves(self)) <= _LARGEST_MATRIX
-        return fusing_backend(self, tokens) if tuned else "xla"
+        return fusing_backend(self) if tuned else "xla"

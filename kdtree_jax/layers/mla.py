@@ -16,9 +16,10 @@ from kdtree_jax.layers.parameter import sharding_of
 from kdtree_jax.layers.prepare import JoinedLinear, parameter_of
 from kdtree_jax.layers.rope import Rope
 from kdtree_jax.layers.runtime import Runtime
-from kdtree_jax.layers.stream import Stream, after_norm, into_attention, out_of_block
+from kdtree_jax.layers.stream import Stream, after_norm, out_of_block
 from pallas_kernels import expanded
-from pallas_kernels.absorb import absorb
+from pallas_kernels.absorb import absorb, low_rank
+from pallas_kernels.absorb.low_rank import LowRank
 from pallas_kernels.absorb.xla import Absorbed
 from pallas_kernels.attention.geometry import Geometry
 from pallas_kernels.attention.latent import latent_attention
@@ -27,6 +28,7 @@ from pallas_kernels.matmul import RowBlocks
 
 # The keys' and the values'. In each, the last axis is the one that its product sums over.
 UpProjections = tuple[Float[Array, "heads kv_rank plain"], Float[Array, "heads value kv_rank"]]
+Queries = Float[Array, "B Q heads plain+rotary"]
 
 
 @dataclass(frozen=True)
@@ -105,24 +107,23 @@ class MLA(nnx.Module):
         values = self._attend(q, absorbed, pages, metadata)
         if (riders := metadata.riders) is not None:
             of_nodes = Absorbed.of(riders.take(absorbed.q), riders.take(absorbed.entries))
-            attended = self._attend(riders.take(q), of_nodes, pages, riders.metadata)
+            attended = self._attend(None, of_nodes, pages, riders.metadata)
             values = riders.put(values, attended)
         stream = out_of_block(x, values, self.o_proj, self.runtime, backend)
         return stream, absorbed.entries, pages
 
     def attention_inputs(
         self, norm: RMSNorm, stream: Stream, positions: Int32[Array, "B Q"], backend: Backend
-    ) -> tuple[Float[Array, "T hidden"], Float[Array, "B Q heads plain+rotary"], Absorbed]:
-        """The stream's total, the queries before RoPE, and what absorbed attention takes."""
+    ) -> tuple[Float[Array, "T hidden"], Queries | None, Absorbed]:
+        """The stream's total, the queries before RoPE, and what absorbed attention takes.
+
+        The kernels never write out the queries of a few tokens, so those are None.
+        """
         config = self.config
-        x, compressed = into_attention(norm, stream, self.down_projections(), backend)
-        if config.q_rank is None:
-            q = compressed[:, : -config.geometry.span]
-        else:  # this reads the first `q_rank` columns
-            q_up = self.q_b_proj.weight[...]
-            low_rank = Stream(compressed)
-            q = after_norm(self.q_a_layernorm, low_rank, weight=q_up, backend=backend).product
-        q = q.reshape(*positions.shape, -1, config.plain_dim + config.rotary_dim)
+        x, _, compressed, _ = after_norm(
+            norm, stream, weight=self.down_projections(), backend=backend
+        )
+        q = self._queries(compressed, positions.shape, backend)
         key_up, _ = self.up_projections()
         absorbed = absorb(
             q,
@@ -135,15 +136,29 @@ class MLA(nnx.Module):
             fp8=self.runtime.fp8_cache,
             backend=backend,
         )
-        return x, q, absorbed
+        return x, None if isinstance(q, LowRank) else q, absorbed
+
+    def _queries(
+        self, compressed: Float[Array, "T width"], shape: tuple[int, ...], backend: Backend
+    ) -> Queries | LowRank:
+        config = self.config
+        if config.q_rank is None:
+            q = compressed[:, : -config.geometry.span]
+        else:  # both ways read the first `q_rank` columns
+            norm, up = self.q_a_layernorm, self.q_b_proj.weight[...]
+            if backend != "xla" and len(compressed) <= low_rank.MOST_TOKENS:
+                return LowRank(norm.weight[...], up)
+            q = after_norm(norm, Stream(compressed), weight=up, backend=backend).product
+        return q.reshape(*shape, -1, config.plain_dim + config.rotary_dim)
 
     def _attend(
         self,
-        q: Float[Array, "B Q heads plain+rotary"],
+        q: Queries | None,
         absorbed: Absorbed,
         pages: Pages,
         metadata: AttentionMetadata,
     ) -> Float[Array, "B Q heads value"]:
+        """Only a prompt that is expanded needs `q`."""
         config = self.config
         geometry = config.geometry
         key_up, value_up = self.up_projections()
@@ -161,6 +176,7 @@ class MLA(nnx.Module):
         prompt = self._prompt_to_expand(metadata, len(key_up))
         if prompt is None:
             return absorbed_attention(metadata.lengths)
+        assert q is not None
         q = jnp.concatenate([q[..., : config.plain_dim], absorbed.q[..., config.kv_rank :]], -1)
         of_prompt = expanded.expanded_attention(q, pages, *prompt, key_up, value_up, scale=scale)
         others = prompt.starts < 0

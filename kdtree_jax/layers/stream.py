@@ -7,21 +7,14 @@ first product's kernel, and the addition of its result waits for the next block'
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from kdtree_jax.layers.linear import Linear, RMSNorm
 from kdtree_jax.layers.runtime import Runtime
 from pallas_kernels.backends import Backend, may_use_mosaic
-from pallas_kernels.exact import einsum
-from pallas_kernels.matmul import RowBlocks
 from pallas_kernels.norm_project import Projected, norm_project
 from pallas_kernels.project import project
 from pallas_kernels.thin import tiles as thin_tiles
-
-# Each thread block of `norm_project` reads all tokens. Beyond this many, a norm and then one call
-# of cuBLAS make attention's inputs faster.
-_MOST_TOKENS_INTO_ATTENTION = 32
 
 
 class Stream(NamedTuple):
@@ -41,31 +34,19 @@ class Stream(NamedTuple):
         return self.total().reshape(*shape, -1)
 
 
-def fusing_backend(layer: Any, tokens: int) -> Backend:
+def fusing_backend(layer: Any) -> Backend:
     """The back end of a layer's norms and dense products: "auto" if the kernels take them all.
 
-    It is never "mosaic", which would raise in prefill: these kernels take too few tokens.
+    It is never "mosaic", which would raise in prefill, where cuBLAS has the products.
     """
     runtime = layer.runtime
     shapes = [weight.shape for weight in jax.tree.leaves(layer) if weight.ndim == 2]
-    unsupported = thin_tiles.why_unsupported(runtime.dtype, tokens, *zip(*shapes, strict=True))
+    unsupported = thin_tiles.why_unsupported(runtime.dtype, *zip(*shapes, strict=True))
     return "auto" if may_use_mosaic(runtime.kernel_backend, unsupported) else "xla"
 
 
 def after_norm(norm: RMSNorm, stream: Stream, **options: Any) -> Projected:
     return norm_project(stream.x, norm.weight[...], eps=norm.eps, update=stream.update, **options)
-
-
-def into_attention(
-    norm: RMSNorm, stream: Stream, weight: RowBlocks, backend: Backend
-) -> tuple[Float[Array, "T hidden"], Float[Array, "T outputs"]]:
-    """The stream's total, and its norm's product with `weight`."""
-    if backend == "xla" or len(stream.x) <= _MOST_TOKENS_INTO_ATTENTION:
-        projected = after_norm(norm, stream, weight=weight, backend=backend)
-        return projected.stream, projected.product
-    # The XLA twin would split this product, and its sum cannot fold into the kernel that follows.
-    x = stream.total()
-    return x, einsum("ti,oi->to", norm(x), jnp.concatenate(weight), preferred_element_type=x.dtype)
 
 
 def out_of_block(

@@ -112,7 +112,7 @@ class KimiLayer(nnx.Module):
         self, stream: Stream, live: Bool[Array, "T"], pages: Pages, metadata: AttentionMetadata
     ) -> tuple[Stream, Float[Array, "B Q width"], Pages]:
         """Returns the stream, the tokens' cache entries and the pages."""
-        backend = fusing_backend(self, len(live))
+        backend = fusing_backend(self)
         stream, kv, pages = self.self_attn(self.input_layernorm, stream, pages, metadata, backend)
         if isinstance(self.mlp, MoE):
             stream, _ = self.mlp(self.post_attention_layernorm, stream, live, backend)

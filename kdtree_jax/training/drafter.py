@@ -73,7 +73,7 @@ def train_drafter(
     weights: Weights, config: DFlashConfig, rollouts: Rollouts, schedule: Schedule
 ) -> NamedArrays:
     """The target stays sharded as it was loaded. Every device holds the whole drafter."""
-    empty = DFlash(config, Runtime(weights.target.runtime.dtype))
+    empty = DFlash(config, Runtime(weights.target.runtime.dtype, 1, "xla"))  # has gradients
 
     def objective(
         parameters: Parameters, data: tuple[Weights, Rollouts], key: PRNGKeyArray

@@ -105,6 +105,7 @@ def _expanded_attention(
     """MLA with its heads written out, which is cheaper than the absorbed form without a cache."""
     config = mla.config
     x, q, absorbed = mla.attention_inputs(norm, stream, positions, "xla")
+    assert q is not None
     q_plain, q_rotary = jnp.split(q, [config.plain_dim], -1)
     q = jnp.concatenate([q_plain, config.rope.rotate(q_rotary, positions)], -1)
     latent, rotary = jnp.split(absorbed.entries, [config.kv_rank], -1)

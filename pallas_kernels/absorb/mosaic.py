@@ -19,19 +19,37 @@ from pallas_kernels.attention.geometry import BAND
 from pallas_kernels.fp8.warp import Rounding
 from pallas_kernels.lanes import Mask, Word
 from pallas_kernels.layouts import LANES, THREADS
-from pallas_kernels.thin.product import Product, add_up, write_pair
+from pallas_kernels.thin.product import Product, add_up, group_of, write_pair
 from pallas_kernels.thin.tiles import Tiles
 
-_TILES = Tiles(rows=2, cluster=1, unroll=1)
+# Tokens that a block multiplies. Short groups end sooner, and long ones read the weights less.
+_SHORT_GROUP, _LONG_GROUP = 16, 32
+_MOST_IN_SHORT_GROUPS = 128
+_FEW_TILES = Tiles(rows=2, cluster=1, unroll=1)
+_MANY_TILES = Tiles(rows=2, cluster=1, unroll=4, sharing=4)
 _LATENT_PIECE = 4  # columns that a thread reads at once
 
 
-class _Inputs(NamedTuple):
-    q: Any  # [T, H * (plain + rotary)]
+class Inputs(NamedTuple):
+    q: Any  # [T, H * (plain + rotary)], or None if other blocks turn the queries
     compressed: Any  # [T, width]
     gain: Any  # [rank]
     key_up: Any  # [H * rank, plain]
     turns: Any  # [T, rotary]
+
+    @classmethod
+    def of(
+        cls, q: Array | None, compressed: Array, gain: Array, key_up: Array, turns: Array
+    ) -> "Inputs":
+        compressed, key_up, turns = (lax.collapse(x, 0, 2) for x in (compressed, key_up, turns))
+        rows = None if q is None else q.reshape(len(turns), -1)
+        return cls(rows, compressed, gain, key_up, turns)
+
+
+def out_type(batch: int, nodes: int, heads: int, width: int) -> Any:
+    padded = nodes + -nodes % BAND
+    shapes = (batch * nodes, heads * width), (batch, nodes, width), (batch, padded, width)
+    return Absorbed._make(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
 
 
 @partial(jax.jit, static_argnames=("eps", "interleaved", "fp8"))
@@ -48,53 +66,50 @@ def absorb(
 ) -> Absorbed:
     batch, nodes, heads, _ = q.shape
     tokens = batch * nodes
+    group = min(tokens, _SHORT_GROUP if tokens <= _MOST_IN_SHORT_GROUPS else _LONG_GROUP)
+    tiles = _FEW_TILES if group == tokens else _MANY_TILES
     width = len(gain) + turns.shape[-1]
-    shapes = (tokens, heads * width), (batch, nodes, width), (batch, nodes + -nodes % BAND, width)
-    inputs = _Inputs(
-        q.reshape(tokens, -1),
-        lax.collapse(compressed, 0, 2),
-        gain,
-        lax.collapse(key_up, 0, 2),
-        lax.collapse(turns, 0, 2),
-    )
+    inputs = Inputs.of(q, compressed, gain, key_up, turns)
     [out] = lanes.kernel(
-        partial(_absorb_kernel, eps, interleaved, fp8),
-        out_type=[Absorbed(*(jax.ShapeDtypeStruct(shape, q.dtype) for shape in shapes))],  # type: ignore[arg-type]
-        scratch_types=[_TILES.scratch_type(tokens)],
+        partial(_absorb_kernel, eps, interleaved, fp8, tiles, group),
+        out_type=[out_type(batch, nodes, heads, width)],
+        scratch_types=[tiles.scratch_type(group)],
         kernel_name="absorb",
-        **_TILES.grid(block=_product_blocks(inputs) + tokens),
+        **tiles.grid(block=_product_blocks(inputs, tiles, group) + tokens),
     )(inputs)
     return out._replace(q=out.q.reshape(batch, nodes, heads, width))
 
 
-def _product_blocks(inputs: _Inputs) -> int:
-    return inputs.key_up.shape[0] // (2 * _TILES.pairs)
+def _product_blocks(inputs: Inputs, tiles: Tiles, group: int) -> int:
+    return inputs.key_up.shape[0] // (2 * tiles.pairs) * pl.cdiv(inputs.q.shape[0], group)
 
 
 def _absorb_kernel(
-    eps: float, interleaved: bool, fp8: bool, inputs: _Inputs, out: Any, scratch: Any
+    eps: float, interleaved: bool, fp8: bool, tiles: Tiles, group: int, *refs: Any
 ) -> None:
+    inputs, out, scratch = refs
     block = lax.axis_index("block")
-    token = block - _product_blocks(inputs)
-    pl.when(token < 0)(lambda: _multiply(block, inputs, out, scratch))
-    pl.when(token >= 0)(lambda: _Token(token, interleaved, inputs, out).run(eps, fp8))
+    token = block - _product_blocks(inputs, tiles, group)
+    pl.when(token < 0)(lambda: _multiply(block, Product(tiles, group, scratch), inputs, out))
+    pl.when(token >= 0)(lambda: Token(token, interleaved, inputs, out).run(eps, fp8))
 
 
-def _multiply(block: Array, inputs: _Inputs, out: Any, scratch: Any) -> None:
-    product = Product(_TILES, inputs.q.shape[0], scratch)
-    first_pair = block * _TILES.pairs
+def _multiply(block: Array, product: Product, inputs: Inputs, out: Any) -> None:
+    row_blocks = inputs.key_up.shape[0] // (2 * product.tiles.pairs)
+    q, absorbed = group_of((inputs.q, out.q), lax.div(block, row_blocks), product.tokens)
+    first_pair = lax.rem(block, row_blocks) * product.tiles.pairs
     head = lax.div(2 * first_pair, inputs.gain.shape[0])
     start = head * (inputs.key_up.shape[1] + inputs.turns.shape[1])
-    product.send(product.multiply_rows(inputs.key_up, first_pair, inputs.q, start=start))
+    product.send(product.multiply_rows(inputs.key_up, first_pair, q, start=start))
     product.wait()
     for total in product.totals():  # each earlier head leaves room for its rotary part
-        write_pair(out.q, total, first_pair + head * (inputs.turns.shape[1] // 2))
+        write_pair(absorbed, total, first_pair + head * (inputs.turns.shape[1] // 2))
 
 
-class _Token:
+class Token:
     """All reads come before the first write, so that they wait for memory only once."""
 
-    def __init__(self, token: Array, interleaved: bool, inputs: _Inputs, out: Any) -> None:
+    def __init__(self, token: Array, interleaved: bool, inputs: Inputs, out: Any) -> None:
         self.token = token
         self.interleaved = interleaved
         self.inputs = inputs
@@ -107,7 +122,7 @@ class _Token:
     def run(self, eps: float, fp8: bool) -> None:
         inputs, rank, half = self.inputs, self.rank, self.rotary // 2
         head_dim = inputs.key_up.shape[1] + self.rotary
-        heads = inputs.q.shape[1] // head_dim
+        heads = 0 if inputs.q is None else inputs.q.shape[1] // head_dim
         latent_start = (self.token + 1) * inputs.compressed.shape[1] - self.width
         # A thread turns two pairs, so that it has a whole word of each half of the result.
         threads_a_head = half // 2

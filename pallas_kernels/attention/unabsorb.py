@@ -26,6 +26,7 @@ from pallas_kernels.thin.product import Piece, Product, add_products, read_piece
 from pallas_kernels.thin.tiles import SLOTS, STEP, Tiles
 
 RANKS = STEP, 2 * STEP, 4 * STEP  # a cluster has one block for each `STEP` columns
+_MOST_TOKENS = 64  # beyond that, a merge and then cuBLAS are faster
 _GROUPS = 4  # groups of tokens; each reads the weights again, so more would be slower
 
 
@@ -45,7 +46,9 @@ class _Work(NamedTuple):
 def why_unsupported(dtype: DTypeLike, tokens: int, rank: int, value_dim: int) -> str | None:
     if rank not in RANKS:
         return f"the latent must be one of {RANKS} wide, not {rank}"
-    return thin_tiles.why_unsupported(dtype, tokens, [value_dim], [rank])
+    if tokens > _MOST_TOKENS:
+        return f"it takes at most {_MOST_TOKENS} tokens, not {tokens}"
+    return thin_tiles.why_unsupported(dtype, [value_dim], [rank])
 
 
 @partial(jax.jit, static_argnames=("batch", "nodes"))

@@ -10,11 +10,12 @@ from jaxtyping import Array, Float
 from pallas_kernels.backends import Backend, choose_backend, current_card
 from pallas_kernels.checks import FLOATS, Arguments
 from pallas_kernels.matmul import RowBlocks
-from pallas_kernels.norm_project import mosaic, xla
+from pallas_kernels.norm_project import mosaic, wide, xla
 from pallas_kernels.norm_project.xla import Projected
 from pallas_kernels.recording import recordable
-from pallas_kernels.thin.tiles import choose_tiles, why_unsupported
+from pallas_kernels.thin.tiles import MAX_TOKENS, choose_tiles, why_unsupported
 from pallas_kernels.varying import varying_like
+from pallas_kernels.wide.tiles import choose_wide_tiles
 
 
 @recordable
@@ -51,17 +52,22 @@ def norm_project(
     if not blocks or x.shape[1] < len(gain):
         raise ValueError("norm_project: it needs weight or gate_up, and x as wide as gain")
     rows = [len(block) for block in blocks]
-    unsupported = why_unsupported(x.dtype, len(x), [*rows, x.shape[1]], [len(gain)])
+    sizes = len(x), rows, len(gain), current_card()
+    wide_tiles = choose_wide_tiles(*sizes)
+    unsupported = why_unsupported(x.dtype, [*rows, x.shape[1]], [len(gain)])
+    if wide_tiles is None and len(x) > MAX_TOKENS:
+        unsupported = f"cuBLAS is faster for {len(x)} tokens"
     if max(map(len, matrices)) > 1 or any(block.dtype != x.dtype for block in blocks):
         unsupported = "it takes each matrix in one block, of x's dtype"
+    whole = [matrix[0] if matrix else None for matrix in matrices]
     static: dict[str, Any] = {"eps": float(eps), "out_dtype": out_dtype or x.dtype}
     with jax.enable_x64(False):
-        if choose_backend("norm_project", backend, unsupported=unsupported) == "mosaic":
-            tiles = choose_tiles(len(x), rows, len(gain), current_card())
-            whole = (matrix[0] if matrix else None for matrix in matrices)
-            out = mosaic.norm_project(x, update, gain, *whole, **static, tiles=tiles)
-        else:
+        if choose_backend("norm_project", backend, unsupported=unsupported) == "xla":
             out = xla.norm_project(x, update, gain, *matrices, **static)
+        elif wide_tiles is None:
+            out = mosaic.norm_project(x, update, gain, *whole, **static, tiles=choose_tiles(*sizes))
+        else:
+            out = wide.norm_project(x, update, gain, *whole, **static, tiles=wide_tiles)
         return varying_like(out, *jax.tree.leaves((x, update, gain, blocks)))
 
 

@@ -6,15 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels import lanes
 from pallas_kernels.lanes import Word
-from pallas_kernels.thin.product import Product, add_up, write_pair
+from pallas_kernels.thin.product import Product, add_up, group_of, write_pair
 from pallas_kernels.thin.tiles import Tiles
 
 
-@partial(jax.jit, static_argnames="tiles")
+@partial(jax.jit, static_argnames=("tiles", "group"))
 def project(
     x: Float[Array, "T inputs"],
     weight: Float[Array, "outputs inputs"],
@@ -22,20 +23,22 @@ def project(
     expert_ids: Int32[Array, "T k"] | None,
     *,
     tiles: Tiles,
+    group: int,
 ) -> Float[Array, "T outputs"]:
     return lanes.kernel(
-        partial(_project_kernel, tiles),
+        partial(_project_kernel, tiles, group),
         out_type=jax.ShapeDtypeStruct((len(x), len(weight)), x.dtype),
-        scratch_types=[tiles.scratch_type(len(x))],
+        scratch_types=[tiles.scratch_type(group)],
         kernel_name="project",
-        **tiles.grid(rows=len(weight) // (2 * tiles.pairs)),
-    )(x, weight, terms, expert_ids)
+        **tiles.grid(rows=len(weight) // (2 * tiles.pairs), group=pl.cdiv(len(x), group)),
+    )(weight, (x, terms, expert_ids))
 
 
 def _project_kernel(
-    tiles: Tiles, x: Any, weight: Any, terms: Any, expert_ids: Any, out: Any, scratch: Any
+    tiles: Tiles, group: int, weight: Any, by_token: Any, out: Any, scratch: Any
 ) -> None:
-    product = Product(tiles, x.shape[0], scratch)
+    x, terms, expert_ids, out = group_of((*by_token, out), lax.axis_index("group"), group)
+    product = Product(tiles, group, scratch)
     first_pair = lax.axis_index("rows") * tiles.pairs
 
     def read_terms(token: Word, pair: Word) -> list[Word]:

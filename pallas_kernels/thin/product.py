@@ -1,4 +1,4 @@
-"""One block's part in the product of a bfloat16 matrix and up to 64 tokens.
+"""One block's part in the product of a bfloat16 matrix and up to 40 tokens.
 
 Weights go from global memory straight to registers, as the left operand of `mma`. A cluster of
 blocks computes a few rows of the matrix. Each of its warps takes a share of the columns, and sends
@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import lanes
 from pallas_kernels.lanes import Mask, Real, Word
-from pallas_kernels.layouts import LANES, THREADS, WARPS
+from pallas_kernels.layouts import LANES, THREADS, WARPS, overlapping
 from pallas_kernels.thin.tiles import PIECE, SLOTS, STEP, WORDS, Scratch, Tiles
 
 Piece = list[Word]
@@ -141,11 +142,15 @@ class Product:
             pair = self.pair + 8 * row_tile
             owner = lax.div(pair, tiles.owned_pairs) if tiles.cluster > 1 else None
             place = sender * (self.tokens * tiles.pitch) + 2 * (pair & (tiles.owned_pairs - 1))
-            for slot_tile, registers in enumerate(row_sums):
-                for side in range(min(2, self.tokens)):
-                    token = 2 * self.in_quad + (SLOTS * slot_tile + side)
-                    offset = place + token * tiles.pitch
-                    lanes.send(self.inbox, offset, registers[side::2], token < self.tokens, owner)
+            for token, values in self.by_token(row_sums):
+                offset = place + token * tiles.pitch
+                lanes.send(self.inbox, offset, values, token < self.tokens, owner)
+
+    def by_token(self, row_sums: list[list[Real]]) -> Iterator[tuple[Word, list[Real]]]:
+        """A row tile's registers, as tokens and their pairs. A token may be past the last."""
+        for slot_tile, registers in enumerate(row_sums):
+            for side in range(min(2, self.tokens)):
+                yield 2 * self.in_quad + (SLOTS * slot_tile + side), registers[side::2]
 
     def wait(self) -> None:
         if self.tiles.cluster > 1:
@@ -172,6 +177,15 @@ class Product:
                 for sender in range(tiles.senders)
             ]
             yield Total(token, pair, live, *map(add_up, zip(*parts, strict=True)))
+
+
+def group_of[Refs](refs: Refs, index: Any, size: int) -> Refs:
+    """One group of these refs' tokens."""
+
+    def part(ref: Any) -> Any:
+        return ref.at[pl.ds(overlapping(index, size, ref.shape[0]), size)]
+
+    return jax.tree.map(lambda ref: ref if ref.shape[0] == size else part(ref), refs)
 
 
 def read_piece(ref: Any, offsets: Word, plus: int = 0) -> Piece:

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.backends import Card
 from pallas_kernels.layouts import THREADS, WARPS
 
-MAX_TOKENS = 64
+MAX_TOKENS = 40  # in a block
 SLOTS = 8  # tokens that one `mma` multiplies. Each has a slot, and together they are a slot tile
 PIECE = 8  # columns that a thread reads at once
 STEP = 128  # columns that a block reads at once
@@ -78,13 +78,9 @@ class Tiles(NamedTuple):
         return grid | cluster if self.cluster > 1 else grid
 
 
-def why_unsupported(
-    dtype: DTypeLike, tokens: int, outputs: Sequence[int], inputs: Sequence[int]
-) -> str | None:
+def why_unsupported(dtype: DTypeLike, outputs: Sequence[int], inputs: Sequence[int]) -> str | None:
     if jnp.dtype(dtype) != jnp.bfloat16:
         return f"it takes bfloat16, not {jnp.dtype(dtype)}"
-    if tokens > MAX_TOKENS:
-        return f"it takes at most {MAX_TOKENS} tokens, not {tokens}"
     if math.gcd(*outputs) % _TILE_ROWS or math.gcd(*inputs) % STEP:
         return f"its matrices need rows in multiples of {_TILE_ROWS}, and columns of {STEP}"
     return None

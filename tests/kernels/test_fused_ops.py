@@ -1,18 +1,21 @@
 """The fused layer's ops, each on its own."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from pallas_kernels import norm_project as norm_project_op
 from pallas_kernels.absorb import absorb
+from pallas_kernels.absorb.low_rank import LowRank
 from pallas_kernels.attention import latent
 from pallas_kernels.attention.merge import Splits
 from pallas_kernels.attention.unabsorb import unabsorb
-from pallas_kernels.backends import BackendError
+from pallas_kernels.backends import BackendError, Card
 from pallas_kernels.norm_project import norm_project
 from pallas_kernels.project import project
 from pallas_kernels.thin.tiles import Tiles
+from pallas_kernels.wide import tiles as wide_tiles
 from ref import fused_fixtures
 from tests.support import bundles
 
@@ -44,7 +47,10 @@ def check_norm_project(bundle, backend, **options):
 
 
 def check_absorb(bundle, backend):
-    out = absorb(**arguments(bundle, "queries", "entries"), backend=backend)
+    inputs = arguments(bundle, "queries", "entries")
+    if "q_up" in inputs:
+        inputs["q"] = LowRank(inputs.pop("q_gain"), inputs.pop("q_up"))
+    out = absorb(**inputs, backend=backend)
     assert_close(out.q, bundle["queries"])
     assert_close(out.entries, bundle["entries"])
     padding = (0, 0), (0, -out.q.shape[1] % 8), (0, 0)
@@ -78,6 +84,31 @@ def test_project(name, lanes_backend):
     assert_close(project(**arguments(bundle, "out"), backend=lanes_backend), bundle["out"])
 
 
+@pytest.fixture
+def wide_backend(backend, monkeypatch):
+    """Pallas cannot interpret a read of another block's shared memory."""
+    if jax.default_backend() == "cpu":
+        monkeypatch.setattr(wide_tiles, "_CLUSTERS", ())
+    return backend
+
+
+@pytest.mark.parametrize("name", bundles.names("wide_norm"))
+def test_norm_project_of_many_tokens(name, wide_backend):
+    dtype = jnp.float32 if name == "wide_norm_router" else jnp.bfloat16
+    check_norm_project(bundles.read(name), wide_backend, out_dtype=dtype)
+
+
+def test_project_of_many_tokens(wide_backend):
+    bundle = bundles.read("wide_project")
+    assert_close(project(**arguments(bundle, "out"), backend=wide_backend), bundle["out"])
+
+
+def test_only_hopper_takes_the_wide_kernel():
+    sizes = 64, [2112], 7168
+    assert wide_tiles.choose_wide_tiles(*sizes, Card(132, wgmma=True)).cluster > 1
+    assert wide_tiles.choose_wide_tiles(*sizes, Card(188, wgmma=False)) is None
+
+
 @pytest.mark.parametrize("name", bundles.names("absorb"))
 def test_absorb(name, lanes_backend):
     check_absorb(bundles.read(name), lanes_backend)
@@ -107,7 +138,7 @@ def test_unabsorb_merges_more_splits_than_it_reads_at_once(lanes_backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("batch", "nodes"), [(1, 1), (1, 8), (3, 11), (1, 64), (64, 1)])
+@pytest.mark.parametrize(("batch", "nodes"), [(1, 1), (1, 8), (3, 9), (1, 64), (32, 1), (6, 8)])
 def test_kimi_sized_ops(batch, nodes):
     rng, tokens = np.random.RandomState(0), batch * nodes
     for sizes in (7168, 2112, 0, True), (1536, 1536, 0, False), (7168, 384, 256, True):
@@ -115,7 +146,9 @@ def test_kimi_sized_ops(batch, nodes):
     for sizes in (1024, 7168, 0), (256, 7168, 8):
         bundle = fused_fixtures.project_bundle(rng, tokens, *sizes)
         assert_close(project(**arguments(bundle, "out"), backend="mosaic"), bundle["out"])
-    check_absorb(fused_fixtures.absorb_bundle(rng, batch, nodes, 8, 512, True), "mosaic")
+    for q_rank in 0, 1536:
+        bundle = fused_fixtures.absorb_bundle(rng, batch, nodes, 8, 512, True, q_rank)
+        check_absorb(bundle, "mosaic")
     lengths = [12_000, *rng.randint(0, 200, batch - 1)]
     bundle = fused_fixtures.latent_bundle(rng, lengths, nodes, 8, 512, 128)
     out = latent.latent_attention(**arguments(bundle, "out"), backend="mosaic")
@@ -124,7 +157,7 @@ def test_kimi_sized_ops(batch, nodes):
 
 def test_mistakes_are_named(pretend_hopper):
     x, weight = jnp.zeros((65, 128), jnp.bfloat16), jnp.zeros((16, 128), jnp.bfloat16)
-    with pytest.raises(BackendError, match="at most 64 tokens, not 65"):
+    with pytest.raises(BackendError, match="cuBLAS is faster for 65 tokens"):
         project(x, weight, backend="mosaic")
     with pytest.raises(BackendError, match="rows in multiples of 16"):
         project(x[:1], weight[:8], backend="mosaic")

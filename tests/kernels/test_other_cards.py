@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the cuda extra"
 )
 FUSED_PRODUCTS = {"norm_project", "project"}
-FUSED_KIMI = FUSED_PRODUCTS | {"absorb", "paged_attention", "route", "experts_gate_up"}
+FUSED_KIMI = FUSED_PRODUCTS | {"absorb_low_rank", "paged_attention", "route", "experts_gate_up"}
 
 
 def compile_for(module, *arguments):

@@ -63,7 +63,7 @@ def test_the_emulated_kernels_compute_the_demos_drafter(pretend_hopper):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [DEMO_DRAFTER, KIMI_DRAFTER, QWEN3_8B_OF_FOUR])
-@pytest.mark.parametrize(("batch", "nodes"), [(1, 1), (1, 8), (3, 11), (8, 8)])
+@pytest.mark.parametrize(("batch", "nodes"), [(1, 1), (1, 8), (3, 11), (8, 8), (32, 8)])
 def test_real_shapes_are_right_and_repeatable(sizes, batch, nodes):
     again = check_against_float32(sizes, batch, nodes, reads_context=sizes != QWEN3_8B_OF_FOUR)
     assert (again()[0].total() == again()[0].total()).all()
@@ -80,11 +80,11 @@ def test_every_product_is_a_kernel_of_ours(reads_context, kernels, pretend_hoppe
 
 
 def test_what_the_kernels_cannot_take_or_were_not_tuned_for_runs_in_xla(pretend_hopper):
-    def backend(sizes, tokens=1, **options):
-        return jax.eval_shape(prepared, declare_layer(sizes, **options)).backend(tokens)
+    def backend(sizes, **options):
+        return jax.eval_shape(prepared, declare_layer(sizes, **options)).backend()
 
-    assert backend(KIMI_DRAFTER, 64) == backend(QWEN3_8B_OF_FOUR) == "auto"
-    assert backend(KIMI_DRAFTER, 65) == backend((576, 9, 3, 64, 1536)) == "xla"
+    assert backend(KIMI_DRAFTER) == backend(QWEN3_8B_OF_FOUR) == "auto"
+    assert backend((576, 9, 3, 64, 1536)) == "xla"
     assert backend(DEMO_DRAFTER, dtype="float32") == backend(DEMO_DRAFTER, backend="xla") == "xla"
     assert backend(QWEN3_8B) == "xla"
 

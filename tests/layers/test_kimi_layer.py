@@ -20,10 +20,10 @@ from tests.support.layers import prepared, with_weights
 
 TOY = toy.TARGET
 # The smallest that the kernels take.
-SMALL = TOY | {"hidden_size": 128, "q_lora_rank": 128, "kv_lora_rank": 128, "qk_nope_head_dim": 128}
+SMALL = TOY | {"hidden_size": 128, "q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128}
 SMALL |= {"v_head_dim": 16, "n_routed_experts": 32, "intermediate_size": 128}
 # One GPU's share of Kimi K2.6 out of eight, with fewer experts.
-KIMI = SMALL | {"hidden_size": 7168, "q_lora_rank": 1536, "kv_lora_rank": 512, "v_head_dim": 128}
+KIMI = SMALL | {"hidden_size": 7168, "q_lora_rank": 1536, "v_head_dim": 128}
 KIMI |= {"n_routed_experts": 64, "num_experts_per_tok": 8, "intermediate_size": 2304}
 
 
@@ -69,10 +69,10 @@ def test_joined_weights_give_the_same_without_low_rank_queries():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dense", [False, True])
-@pytest.mark.parametrize(("batch", "nodes"), [(1, 1), (1, 8), (3, 11), (8, 8), (9, 11)])
+@pytest.mark.parametrize(("batch", "nodes"), [(1, 1), (1, 8), (3, 11), (8, 8), (9, 11), (32, 8)])
 def test_kimis_layer_is_right_and_repeatable(batch, nodes, dense):
     layer = check_against_float32(KIMI, "bfloat16", batch, nodes, dense=dense, tolerance=2e-2)
-    assert fusing_backend(layer, 64) == "auto"
+    assert fusing_backend(layer) == "auto"
 
 
 def lowered(layer, batch, nodes):
@@ -80,25 +80,27 @@ def lowered(layer, batch, nodes):
     return layers.lowered_for_a_gpu(KimiLayer.__call__, prepared(layer), *inputs)
 
 
-def test_a_layer_is_ten_kernels(pretend_hopper):
-    text = lowered(with_weights(declare_layer(SMALL)), 1, 1)
-    assert text.count("custom_call @mosaic_gpu") == 10
+@pytest.mark.parametrize(("batch", "kernels"), [(1, 9), (64, 13)])
+def test_a_round_has_no_product_in_xla(batch, kernels, pretend_hopper):
+    """The two norms of the stream are one kernel, launched twice."""
+    text = lowered(with_weights(declare_layer(SMALL)), batch, 1)
+    assert text.count("custom_call @mosaic_gpu") == kernels
     assert "dot_general" not in text
 
 
 def test_a_demand_for_mosaic_leaves_many_tokens_products_to_xla(pretend_hopper):
     text = lowered(with_weights(declare_layer(SMALL, backend="mosaic")), 65, 1)
-    wanted = "paged_attention", "route", "experts_gate_up", "experts_down"
-    unwanted = ["norm_project", "absorb"]
+    wanted = "paged_attention", "route", "experts_gate_up", "experts_down", "absorb"
+    unwanted = ["norm_project", "wide_project"]
     assert probes.missing_kernels(text, *wanted, *unwanted) == unwanted
 
 
 def test_what_the_kernels_cannot_take_runs_in_xla(pretend_hopper):
-    def backend(config, tokens=1, **options):
-        return fusing_backend(declare_layer(config, **options), tokens)
+    def backend(config, **options):
+        return fusing_backend(declare_layer(config, **options))
 
-    assert backend(SMALL, 64) == "auto"
-    assert backend(SMALL, 65) == backend(SMALL, backend="xla") == "xla"
+    assert backend(SMALL) == "auto"
+    assert backend(SMALL, backend="xla") == "xla"
     assert backend(SMALL, dtype="float32") == backend(TOY) == "xla"
 
 

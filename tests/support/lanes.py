@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels import lanes
 
@@ -25,6 +26,9 @@ class Ref:
         self.at = self
 
     def __getitem__(self, index):
+        if isinstance(index, pl.Slice):
+            assert 0 <= index.start <= len(self.array) - index.size
+            return Ref(self.array[index.start : index.start + index.size])
         index = tuple(map(int, index if isinstance(index, tuple) else [index]))
         assert min(index) >= 0
         item = self.array[index]

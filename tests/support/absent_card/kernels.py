@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from kdtree_jax.runner.compiler import GPU_COMPILER_OPTIONS
 from pallas_kernels import Tree, accept_tree, build_tree, verify_attention
 from pallas_kernels.absorb import absorb
+from pallas_kernels.absorb.low_rank import LowRank
 from pallas_kernels.attention import grouped_attention
 from pallas_kernels.attention.latent import latent_attention
 from pallas_kernels.attention.mergeable import partial_attention
@@ -75,6 +76,10 @@ def calls(array):
     yield verify_attention, inputs, {"scale": 0.1}
     yield write_entries, ([bf16(99, 64, 576)] * 61, bf16(61, 8, 576), *[i32(8)] * 3), {}
     yield routed_experts, experts(2048), {}
+    inputs = bf16(1, 8, 2112), bf16(512), bf16(8, 512, 128), f32(1, 8, 64)
+    low_rank = LowRank(bf16(1536), bf16(1536, 1536))
+    yield absorb, (low_rank, *inputs), {"eps": 1e-6, "interleaved": True}
+    yield project, (bf16(32, 1024), bf16(7168, 1024)), {}
     for tokens in 1, 64:
         stream = bf16(tokens, 7168), bf16(7168), bf16(tokens, 7168)
         yield normed, (*stream, bf16(384, 7168), bf16(512, 7168)), {}
@@ -82,7 +87,6 @@ def calls(array):
         inputs = bf16(1, tokens, 8, 192), bf16(1, tokens, 2112), bf16(512), bf16(8, 512, 128)
         yield absorb, (*inputs, f32(1, tokens, 64)), {"eps": 1e-6, "interleaved": True}
         yield absorb, (*inputs, f32(1, tokens, 64)), {"eps": 1e-6, "interleaved": True, "fp8": True}
-        yield project, (bf16(tokens, 1024), bf16(7168, 1024)), {}
         yield all_experts, (*experts(tokens), bf16(tokens, 256), bf16(7168, 256)), {}
 
 

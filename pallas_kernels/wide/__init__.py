@@ -1,0 +1,1 @@
+"""The product of a matrix and up to a few hundred tokens, on Hopper's `wgmma`."""
