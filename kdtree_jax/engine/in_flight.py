@@ -16,6 +16,15 @@ from kdtree_jax.runner.report import Report, RowReport, read_rows, read_scores
 from kdtree_jax.scheduler.sequence import Sequence
 
 
+def rounds_ahead(nodes: int, *, on_gpu: bool) -> int:
+    """How many rounds stay on the device while the host reads an earlier one.
+
+    Python and then XLA's own thread take about as long to send a single node's round as a GPU
+    takes to run it. With a second round ahead, those two threads work at the same time.
+    """
+    return 2 if on_gpu and nodes == 1 else 1
+
+
 class Member(NamedTuple):
     """A sequence as it was when a pass took it along."""
 

@@ -23,7 +23,14 @@ from kdtree_jax.engine.delta import Delta
 from kdtree_jax.engine.grammar_masks import start_masks, tree_masks
 from kdtree_jax.engine.grammar_queue import GrammarQueue
 from kdtree_jax.engine.image_feed import ImageFeed
-from kdtree_jax.engine.in_flight import Member, Pipeline, SentPrefill, SentRound, staying
+from kdtree_jax.engine.in_flight import (
+    Member,
+    Pipeline,
+    SentPrefill,
+    SentRound,
+    rounds_ahead,
+    staying,
+)
 from kdtree_jax.engine.ledger import Ledger
 from kdtree_jax.engine.offloading import Offloader
 from kdtree_jax.hosts.agreement import Decide
@@ -109,8 +116,7 @@ class EngineLoop:
         riders = self._riders(plan)
         if sending:
             self._send(plan, riders, was_idle)
-        # The rest of a round that rides along is too short to keep the device busy.
-        self._read_all_but(2 if riders else int(sending))
+        self._read_all_but(self._steps_ahead(plan, riders) if sending else 0)
         for sequence, error in self.image_feed.end_step(idle=not sending).items():
             self.ledger.fail([sequence], error)
 
@@ -149,7 +155,8 @@ class EngineLoop:
                 buckets.usual_tiles, buckets.long_tiles, expands, buckets.rider_tiles
             ),
             round_tokens=buckets.shapes[-1].longest_path,
-            lookahead=2 * buckets.shapes[-1].longest_path,  # the round in flight, and the next
+            # The round in flight and the next, and on a GPU a plain one between them.
+            lookahead=2 * buckets.shapes[-1].longest_path + self.runner.weights.on_gpu,
             has_pixels=self.image_feed.is_ready,
             host=None if self.offloader is None else self.offloader.pages,
         )
@@ -181,6 +188,15 @@ class EngineLoop:
     def _remove(self, sequence: Sequence) -> None:
         holder = self.grammar_queue if sequence in self.grammar_queue.pending else self.scheduler
         holder.remove(sequence)
+
+    def _steps_ahead(self, plan: StepPlan, riders: list[Sequence]) -> int:
+        """Those that stay unread, once this plan has been sent."""
+        newest = self._pipeline.steps[-1]
+        if plan.tiles or not isinstance(newest, SentRound):
+            # The rest of a round that rides along is too short to keep the device busy.
+            return 2 if riders else 1
+        nodes = len(newest.members) * (newest.choice.budget + 1)
+        return rounds_ahead(nodes, on_gpu=self.runner.weights.on_gpu)
 
     def _riders(self, plan: StepPlan) -> list[Sequence]:
         """Those whose round the prefill pass verifies. One that starts in it joins the next."""

@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 from kdtree_jax import load_tokenizer
+from kdtree_jax.engine import in_flight, loop
+from tests.support import engines
 from tests.support.requests import PROMPTS, TWENTY
 
 
@@ -58,3 +60,22 @@ def test_streams_and_calls_interleave(perfect, outputs, decode):
     assert perfect.generate([PROMPTS[2]], TWENTY)[0].token_ids == outputs[2]
     assert beginnings[1] + "".join(second) == decode(outputs[1])
     assert beginnings[0] + "".join(first) == decode(outputs[0])
+
+
+def test_a_second_round_ahead_changes_no_token_and_loses_no_page(llm, outputs, monkeypatch):
+    """A lone request's plain rounds run so on a GPU. Two of them follow its stop token."""
+    unread = []
+
+    def as_on_a_gpu(nodes, on_gpu):
+        unread.append(len(steps))
+        return in_flight.rounds_ahead(nodes, on_gpu=True)
+
+    steps = engines.when_idle(llm, lambda engine_loop: engine_loop._pipeline.steps)
+    monkeypatch.setattr(loop, "rounds_ahead", as_on_a_gpu)
+    stop = outputs[1][9]
+    [stopped] = llm.generate([PROMPTS[1]], replace(TWENTY, stop_token_ids=[stop]))
+    assert stopped.token_ids == outputs[1][: outputs[1].index(stop) + 1]
+    [whole] = llm.generate([PROMPTS[2]], TWENTY)
+    assert (whole.token_ids, whole.stats.rounds) == (outputs[2], 19)
+    assert max(unread) == 3
+    engines.assert_nothing_is_left(llm)

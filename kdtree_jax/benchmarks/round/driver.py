@@ -5,7 +5,7 @@ The profiler makes each launch of a CUDA graph several times slower, also after 
 
 import statistics
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.decode.weights import Weights
 from kdtree_jax.engine.auto.tuner import UNAFFORDABLE
+from kdtree_jax.engine.in_flight import rounds_ahead
 from kdtree_jax.engine.request import Request
 from kdtree_jax.layers.cache import CacheLayout, pages_for
 from kdtree_jax.runner.buckets import GPU_PREFILL_SIZES, Buckets, Mode, RoundSize
@@ -170,18 +171,19 @@ class Driver:
         return runner.close_round(runner.open_round(rows, size, [prices] * len(rows)), job.mode)[0]
 
     def _time_rounds(self, job: Job, rows: list[Sequence]) -> Seconds:
-        """The mean time from one round's end to the next one's, with one sent ahead as in the
-        engine. The first few build their CUDA graphs, and do not count."""
-        report = self._send_round(job, rows)
+        """The mean time from one round's end to the next one's, with as many sent ahead as in
+        the engine. The first few build their CUDA graphs, and do not count."""
+        ahead = rounds_ahead(self._size(job).nodes, on_gpu=self.weights.on_gpu)
+        reports = deque(self._send_round(job, rows) for _ in range(ahead))
         ends = []
         dispatches = []
         for _ in range(_UNTIMED_ROUNDS + _TIMED_ROUNDS):
             start = time.perf_counter()
-            earlier, report = report, self._send_round(job, rows)
+            reports.append(self._send_round(job, rows))
             dispatches.append(time.perf_counter() - start)
-            earlier.block_until_ready()
+            reports.popleft().block_until_ready()
             ends.append(time.perf_counter())
-        self._check(job, report)
+        self._check(job, reports[-1])
         wall = (ends[-1] - ends[_UNTIMED_ROUNDS - 1]) / _TIMED_ROUNDS
         return Seconds(wall, statistics.median(dispatches))
 
