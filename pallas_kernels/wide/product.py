@@ -128,8 +128,9 @@ class _Block:
             for side, first in enumerate(first_rows):
                 place = self.row_stages.at[slot, pl.ds(side * self.part, self.part)]
                 copy(matrix.at[pl.ds(first, self.part), columns], place)
-            tokens = pl.ds(self.first_token, TOKENS)
-            copy(self.x.at[tokens, columns], self.token_stages.at[slot])
+            # A tile's spare rows hold anything. Having the copy fill them with zeros is slower.
+            tokens = self.x.at[pl.ds(self.first_token, self.tokens), columns]
+            copy(tokens, self.token_stages.at[slot, : self.tokens])
 
         def accumulate(sums: Any) -> Array:
             @pl.loop(0, end - begin)
