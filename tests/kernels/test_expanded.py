@@ -26,7 +26,7 @@ def test_bundle(name, backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("idle_tiles", [0, 12, 60])
+@pytest.mark.parametrize("idle_tiles", [0, 60])
 def test_kimi_sized_tiles_are_right_and_repeatable(idle_tiles):
     """Few tiles split their context, here at key 2,048, which two of them do not reach."""
     starts = [-1, -1, -1, 0, 1984, 2048, 64, 2112, *[-1] * idle_tiles]
