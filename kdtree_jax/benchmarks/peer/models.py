@@ -58,6 +58,7 @@ def _drafter(layers: int) -> dict[str, Any]:
         "mask_token_id": config["vocab_size"] - 1,
         "target_layer_ids": sorted({tap * layers // whole["num_target_layers"] for tap in taps}),
     }
+    config["max_position_embeddings"] = 262_144  # or vLLM would stop drafting at 32,768
     return config | {"model_type": "qwen3", "num_target_layers": layers}
 
 
