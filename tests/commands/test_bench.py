@@ -32,7 +32,7 @@ def test_serving_runs_every_case_and_its_agents_hit_the_cache(toy_target, capsys
         bench.main(["serving", "--json", *map(str, flags)])
         for row in json.loads(capsys.readouterr().out)["rows"]:
             found.setdefault(row["case"], []).append(row["result"])
-    assert [len(results) for results in found.values()] == [5, 1, 2, 2, 2, 4, 2, 2, 1]
+    assert [len(results) for results in found.values()] == [5, 1, 2, 4, 2, 4, 2, 2, 1]
     assert found["agents"][1] > 50 and found["agents"][3] == 0
 
 
