@@ -57,7 +57,7 @@ class _Block(kernel.Block):
             plgpu.barrier_wait(refs.tile_ready.at[slot])
             self._clear_unused_rows(columns, step)
             plgpu.barrier_wait(refs.published)
-            sums = self._scaled(sums)
+            sums = kernel.scaled(sums, refs.decay)
             values = [refs.tiles.at[slot, :, pl.ds(c.start, len(c))] for c in columns]
             plgpu.barrier_wait(refs.scored)
             if has_landed_early:
@@ -81,7 +81,6 @@ class _Block(kernel.Block):
         self._fetch(jnp.int32(self.stages - 1))
         self._widen(jnp.int32(1))
         sums = lax.fori_loop(0, self.steps, mix, [zeros(len(c)) for c in columns])
-        plgpu.barrier_wait(refs.published)
         self._store(columns, sums)
 
     def _widen(self, step: Array, part: tiles.Part = tiles.WHOLE) -> None:

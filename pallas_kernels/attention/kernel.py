@@ -52,7 +52,8 @@ class Refs(NamedTuple):
     log2_sums: Any  # [blocks, 64]
     tiles: Any  # [stages, keys, span], in shared memory like the rest
     weights: Any  # [64, keys]
-    factors: Any  # [64], to multiply the sums by
+    decay: Any  # [64], to multiply the sums by before those weights are added
+    normalizer: Any  # [64], to multiply the finished sums by
     tile_ready: Any  # the rest are barriers
     q_ready: Any
     scored: Any
@@ -73,7 +74,7 @@ def scratch_types(geometry: Geometry, products: Products, rows: int) -> list[Any
     return [
         swizzled(stages, keys, geometry.span),
         swizzled(ROWS, keys),
-        plgpu.SMEM((ROWS,), jnp.float32),
+        *(plgpu.SMEM((ROWS,), jnp.float32) for _ in range(2)),
         plgpu.Barrier(num_barriers=stages),
         plgpu.Barrier(num_arrivals=len(_bands(rows)), num_barriers=max(ROWS // rows, 1)),
         *(plgpu.Barrier() for _ in range(3)),
@@ -129,7 +130,7 @@ class Block:
             carry = self._publish_weights(scores, mask(self.first_tile + step), carry)
             if columns:
                 self._clear_unused_rows(columns, step)
-                sums = self._add(columns, step, self._scaled(carry.sums))
+                sums = self._add(columns, step, scaled(carry.sums, refs.decay))
                 carry = carry._replace(sums=sums)
             return carry
 
@@ -137,16 +138,14 @@ class Block:
         carry = _Softmax(per_row(NO_SCORE), per_row(0.0), [zeros(len(c)) for c in columns])
         carry = lax.fori_loop(0, cached_steps, partial(weigh, self._cached_mask), carry)
         carry = lax.fori_loop(cached_steps, self.steps, partial(weigh, self._new_rows_mask), carry)
-        plgpu.barrier_arrive(refs.scored)
 
         # The largest weight is 1, so this changes only the rows that saw nothing.
         row_sum = jnp.maximum(carry.row_sum, 0.5)
-        log2_sums = carry.row_max + jnp.log2(row_sum)
-        refs.log2_sums[self.split] = log2_sums
-        plgpu.barrier_wait(refs.mixed)
-        refs.factors[...] = 1 / row_sum
-        plgpu.barrier_arrive(refs.published)
+        refs.normalizer[...] = 1 / row_sum
+        plgpu.barrier_arrive(refs.scored)  # the mixer awaits this before its last product
+        refs.log2_sums[self.split] = carry.row_max + jnp.log2(row_sum)
         self._store(columns, carry.sums)
+        plgpu.barrier_wait(refs.mixed)  # no barrier may end with an arrival that nobody awaited
 
     def mix(self) -> None:
         refs, columns = self.refs, self.mixers_columns
@@ -159,32 +158,21 @@ class Block:
             plgpu.barrier_wait(refs.tile_ready.at[lax.rem(step, self.stages)])
             self._clear_unused_rows(columns, step)
             plgpu.barrier_wait(refs.published)
-            sums = self._scaled(sums)
-            if self.stages == 2:
-                self.prepare(step, ahead=1)
+            sums = scaled(sums, refs.decay)
             # Waiting for the next tile's scores keeps the tensor cores busy during its softmax.
             # By then the scorer has also finished with this tile.
-            sums = self._add(columns, step, sums, lambda: plgpu.barrier_wait(refs.scored))
+            plgpu.barrier_wait(refs.scored)
+            sums = self._add(columns, step, sums)
             refill_after(step)
-            if self.stages == 3:
-                self.prepare(step, ahead=2)
             return sums
 
         self._fetch(jnp.int32(0), self.first_page)
         for step in range(1, self.stages - 1):
             self._fetch(jnp.int32(step))
-        self.prepare(0)
         plgpu.barrier_wait(refs.scored)  # the queries have left the last stage
         refill_after(jnp.int32(-1))
-        if self.stages == 3:
-            self.prepare(1)
         sums = lax.fori_loop(0, self.steps, mix, [zeros(len(c)) for c in columns])
-        plgpu.barrier_wait(refs.published)
         self._store(columns, sums)
-
-    def prepare(self, step: Array | int, ahead: int = 0) -> None:
-        """For a cache whose tiles need the mixer's work once they are copied. It gets each step's
-        tile as late as it can without keeping the scorer waiting."""
 
     def _load_queries(self) -> Array:
         refs = self.refs
@@ -224,27 +212,20 @@ class Block:
         weights = jnp.exp2(scores - across(row_max, self.keys))
         row_sum = before.row_sum * decay + weights.sum(1)
         plgpu.barrier_wait(self.refs.mixed)
-        self.refs.weights[...], self.refs.factors[...] = weights.astype(jnp.bfloat16), decay
+        self.refs.weights[...], self.refs.decay[...] = weights.astype(jnp.bfloat16), decay
         plgpu.commit_smem()
         plgpu.barrier_arrive(self.refs.published)
         return _Softmax(row_max, row_sum, before.sums)
 
-    def _add(
-        self, columns: list[range], step: Array, sums: Sums, wait: Callable[[], None] = lambda: None
-    ) -> Sums:
+    def _add(self, columns: list[range], step: Array, sums: Sums) -> Sums:
         refs, slot, start = self.refs, lax.rem(step, self.stages), self.geometry.value_start
         values = [refs.tiles.at[slot, :, pl.ds(start + c.start, len(c))] for c in columns]
-        wait()
         return self.products.add(sums, refs.weights, values)
-
-    def _scaled(self, sums: Sums) -> Sums:
-        factors = plgpu.load(self.refs.factors, layout=PER_ROW)
-        return [total * across(factors, total.shape[1]) for total in sums]
 
     def _store(self, columns: list[range], sums: Sums) -> None:
         out = self.refs.out.at[self.split]
         first_stop = self.refs.tiles.at[0] if self.stage_holds_rows else out
-        for part, total in zip(columns, self._scaled(sums), strict=True):
+        for part, total in zip(columns, scaled(sums, self.refs.normalizer), strict=True):
             first_stop[:, pl.ds(part.start, len(part))] = total.astype(jnp.bfloat16)
         if columns and self.stage_holds_rows:
             ours = pl.ds(columns[0].start, columns[-1].stop - columns[0].start)
@@ -322,6 +303,11 @@ class Block:
             values[...] = jnp.where(rows < live, plgpu.load(values, layout=layout), 0)
 
         plgpu.commit_smem()
+
+
+def scaled(sums: Sums, factors: Any) -> Sums:
+    factors = plgpu.load(factors, layout=PER_ROW)
+    return [total * across(factors, total.shape[1]) for total in sums]
 
 
 def _bands(rows: int) -> list[slice]:
