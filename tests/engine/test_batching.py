@@ -11,8 +11,8 @@ import pytest
 from kdtree_jax import LLM, SamplingParams
 from kdtree_jax.client.client import EngineClient
 from kdtree_jax.config import EngineConfig
-from kdtree_jax.engine import batching
-from kdtree_jax.engine.in_flight import Pipeline
+from kdtree_jax.engine import batching, loop
+from kdtree_jax.engine.in_flight import Pipeline, rounds_ahead
 from kdtree_jax.options import Options
 from kdtree_jax.runner import buckets, packing
 from kdtree_jax.runner.buckets import Batch, Mode
@@ -94,19 +94,33 @@ def test_prompts_share_the_smallest_pass_that_holds_them(toy_target, outputs, mo
 
 
 def test_a_stream_gets_a_round_after_every_pass_of_a_long_prompt(llm):
+    llm.generate([[1], [2]], TWENTY)  # on a GPU, compiling also runs each program
     with engines.recorded_steps(llm) as steps:
         llm.generate([[1], toy.prompt(390, seed=390)], TWENTY)
     kinds = [type(step) for step in steps if isinstance(step, PrefillStep | VerifyStep)]
     assert kinds[:9] == [PrefillStep, VerifyStep] * 4 + [VerifyStep]
 
 
-def test_a_round_is_sent_before_the_last_is_read_but_none_past_the_limit(llm, monkeypatch):
+@pytest.mark.parametrize(
+    ("on_gpu", "order"),
+    [
+        (False, "round read round read round read read"),
+        (True, "round read round round read read read"),
+    ],
+)
+def test_a_round_is_sent_before_the_last_is_read_but_none_past_the_limit(
+    llm, on_gpu, order, monkeypatch
+):
+    """The first read is the prefill's. On a GPU, a lone request has two rounds ahead."""
+    four = replace(TWENTY, max_tokens=4)
+    llm.generate([[1]], four)  # on a GPU, compiling also runs each program
+    monkeypatch.setattr(loop, "rounds_ahead", lambda nodes, **_: rounds_ahead(nodes, on_gpu=on_gpu))
     collect = Pipeline.collect
     with engines.recorded_steps(llm) as events:
         monkeypatch.setattr(Pipeline, "collect", lambda *a: events.append(0) or collect(*a))
-        llm.generate([[1]], replace(TWENTY, max_tokens=4))
+        llm.generate([[1]], four)
     names = [type(event).__name__.removesuffix("Step") if event else "read" for event in events]
-    assert names == ["Prefill", "Start", *["Verify", "Choose", "Commit", "read"] * 3, "read"]
+    assert names == ["Prefill", "Start", *order.replace("round", "Verify Choose Commit").split()]
 
 
 @pytest.mark.parametrize(
