@@ -13,13 +13,14 @@ from kdtree_jax.benchmarks.common import kimi_share
 from kdtree_jax.drafters import build_trained_drafter
 from kdtree_jax.drafters.dflash_config import DFlashConfig
 from kdtree_jax.errors import UserError, require_int
-from kdtree_jax.layers.parameter import bytes_per_device
+from kdtree_jax.layers.parameter import bytes_per_device, named_parameters
 from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.loading.device_memory import DeviceMemory
+from kdtree_jax.loading.stored import NamedArrays
 from kdtree_jax.training.batches import Chat
 from kdtree_jax.training.distil import Distiller
 from kdtree_jax.training.from_chats import FINE_TUNING_RATE
-from kdtree_jax.training.optimize import Schedule, initial_arrays
+from kdtree_jax.training.optimize import Schedule
 from kdtree_jax.training.teacher import whole_passes
 
 _TIMED_STEPS = 2
@@ -46,8 +47,7 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
     loaded = _memory("bytes_in_use")
 
     schedule = Schedule(2 + _TIMED_STEPS, whole_passes(tokens), FINE_TUNING_RATE, seed=0)
-    initial = initial_arrays(build_trained_drafter(drafter, Runtime()), schedule.seed)
-    distiller = Distiller(weights, drafter, initial, (), schedule)
+    distiller = Distiller(weights, drafter, _dummy_arrays(drafter), (), schedule)
     ids = min(_TOKEN_IDS, drafter.vocab_size)
     chat = Chat(np.random.default_rng(0).integers(0, ids, tokens, np.int32), answer_start=1)
     first = _time_steps(distiller, chat, 1)
@@ -61,6 +61,13 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
         row |= {f"{name} GB": size / 1e9 for name, size in sizes.items()}
         row[f"{args.device_memory} GB"] = card.limit / 1e9
     return [row]
+
+
+def _dummy_arrays(config: DFlashConfig) -> NamedArrays:
+    """Made on the host, since a mocked rank cannot read back an array that is split."""
+    noise = np.random.default_rng(0).normal(0, 0.01, 2**20).astype(np.float32)
+    for name, weight in named_parameters(build_trained_drafter(config, Runtime())).items():
+        yield name, np.resize(noise, weight.shape)
 
 
 def _time_steps(distiller: Distiller, chat: Chat, steps: int) -> float:
