@@ -24,7 +24,9 @@ from kdtree_jax.training.optimize import initial_arrays
 _LAYERS = 3
 _TAPS = 5
 _MOST_KV_HEADS = 8
-_MARKOV_OUTPUT = "markov_head.markov_w2.weight"
+# Factors on random weights. A new Markov head adds nothing, so a trained drafter's drafts start as
+# they were. A small last norm keeps a new drafter from starting out sure of wrong tokens.
+_INITIAL_SCALES = {"markov_head.markov_w2.weight": 0.0, "norm.weight": 0.25}
 
 
 @dataclass(frozen=True)
@@ -72,13 +74,12 @@ class StartingPoint:
         return ours.keys() - named_parameters(self.trained.model).keys()
 
     def arrays(self, seed: int) -> NamedArrays:
-        """A new Markov head adds nothing at first, so the drafts start as they were."""
         weights = named_parameters(build_trained_drafter(self.config, Runtime()))
         if self.trained is not None:
             yield from self.trained.arrays()
             weights = {name: weights[name] for name in sorted(self.added)}
         for name, value in initial_arrays(weights, seed):
-            yield name, np.zeros_like(value) if name == _MARKOV_OUTPUT else value
+            yield name, value * _INITIAL_SCALES.get(name, 1)
 
 
 def _with_markov_head(config: Fields, rank: int | None) -> dict[str, Any]:
