@@ -169,9 +169,8 @@ def _draft(shape: TreeShape, weights: Weights, caches: Caches, rows: Rows) -> Pr
     if weights.drafter is None or shape.budget == 0:
         nothing = jnp.zeros((len(rows.lengths), 1, 1), jnp.int32)
         return Proposal(nothing.astype(jnp.float32), nothing)
-    proposal = weights.drafter.propose(
-        weights.target, caches.drafter, rows.page_table, rows.tokens, rows.lengths, shape.topk
-    )
+    history = caches.drafter, rows.page_table, rows.tokens, rows.lengths
+    proposal = weights.drafter.propose(weights.target, *history, shape.topk, rows.sampler)
     log_probs = jnp.where(rows.skips_draft[:, None, None], -jnp.inf, proposal.log_probs)
     return proposal._replace(log_probs=log_probs)
 

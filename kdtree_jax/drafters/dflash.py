@@ -18,6 +18,7 @@ from kdtree_jax.layers.gqa_layer import GQALayer
 from kdtree_jax.layers.linear import Linear, RMSNorm
 from kdtree_jax.layers.parameter import declare
 from kdtree_jax.layers.runtime import Runtime
+from kdtree_jax.layers.sampler import Sampler, logit_noise
 from kdtree_jax.layers.stream import Stream
 from kdtree_jax.targets.protocol import Target
 from pallas_kernels.attention import grouped_attention
@@ -29,6 +30,9 @@ Attend = Callable[
     [int, Float[Array, "B Q heads head_dim"], Float[Array, "B Q width"]],
     Float[Array, "B Q heads head_dim"],
 ]
+Noise = Float32[Array, "B D vocab_shard"] | float
+# The whole noise would lift unlikely tokens that top-p then removes. See docs/drafters.md.
+_NOISE_SHARE = 0.7
 
 
 class DFlash(nnx.Module):
@@ -75,6 +79,7 @@ class DFlash(nnx.Module):
         tokens: Int32[Array, "B max_model_len"],
         lengths: Int32[Array, "B"],
         topk: int,
+        sampler: Sampler | None = None,
     ) -> Proposal:
         metadata = AttentionMetadata.of_sequence(page_table, lengths, self.config.block_size)
 
@@ -91,7 +96,17 @@ class DFlash(nnx.Module):
 
         anchors = jnp.take_along_axis(tokens, lengths[:, None], 1)[:, 0]
         hidden = self.denoise(target.embed(self.block_ids(anchors)), metadata.positions, attend)
-        return self.rank(target, self.draft_states(hidden), anchors, topk)
+        noise = 0.0 if sampler is None else self.coming_noise(sampler, lengths)
+        return self.rank(target, self.draft_states(hidden), anchors, topk, noise)
+
+    def coming_noise(
+        self, sampler: Sampler, lengths: Int32[Array, "B"]
+    ) -> Float32[Array, "B D vocab_shard"]:
+        """The sampler's noise is known in advance, and the drafts are ranked with it added."""
+        size = -(-self.config.draft_vocab_size // self.runtime.shards)
+        draft_ids = self.runtime.shard_index() * size + lax.iota(jnp.int32, size)
+        positions = lengths[:, None] + 1 + lax.iota(jnp.int32, self.depth)
+        return _NOISE_SHARE * logit_noise(sampler, positions, self.target_ids(draft_ids))
 
     def rank(
         self,
@@ -99,8 +114,9 @@ class DFlash(nnx.Module):
         states: Float[Array, "B D hidden"],
         anchors: Int32[Array, "B"],
         topk: int,
+        noise: Noise,
     ) -> Proposal:
-        return Proposal(*self.top_tokens(self.draft_logits(target, states), topk))
+        return Proposal(*self.top_tokens(self.draft_logits(target, states) + noise, topk))
 
     def logits_after(
         self,

@@ -11,7 +11,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
-from kdtree_jax.drafters.dflash import DFlash
+from kdtree_jax.drafters.dflash import DFlash, Noise
 from kdtree_jax.drafters.dflash_config import DFlashConfig
 from kdtree_jax.drafters.dflash_variants import architectures, holder_of, is_set
 from kdtree_jax.drafters.protocol import Proposal
@@ -156,8 +156,12 @@ class DFlash2(DFlash):
         states: Float[Array, "B D hidden"],
         anchors: Int32[Array, "B"],
         topk: int,
+        noise: Noise,
     ) -> Proposal:
-        """Scores each position's candidates after each of the last position's, all at once."""
+        """Scores each position's candidates after each of the last position's, all at once.
+
+        The selector knows only the best tokens without `noise`, so that is left out.
+        """
         selector = self.candidate_selector
         base, ids = self.top_tokens(self.draft_logits(target, states), self.config.selector_top_k)
         batch, depth, count = ids.shape

@@ -8,7 +8,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
-from kdtree_jax.drafters.dflash import DFlash
+from kdtree_jax.drafters.dflash import DFlash, Noise
 from kdtree_jax.drafters.dflash_config import DFlashConfig
 from kdtree_jax.drafters.dflash_variants import holder_of, is_set, names_dspark
 from kdtree_jax.drafters.protocol import Proposal
@@ -62,13 +62,14 @@ class DSpark(DFlash):
         states: Float[Array, "B D hidden"],
         anchors: Int32[Array, "B"],
         topk: int,
+        noise: Noise,
     ) -> Proposal:
         """A beam search: each position scores the whole vocabulary after the K likeliest paths.
 
         A tree of K nodes has no others at any depth, so the beam holds the best such tree. With
         K = 1 it is the greedy chain. Ranking by the backbone's logits alone would miss both.
         """
-        base = self.draft_logits(target, states)
+        base = self.draft_logits(target, states) + noise
         batch = len(anchors)
         previous = anchors[:, None]
         path_log_probs = jnp.zeros(previous.shape, jnp.float32)

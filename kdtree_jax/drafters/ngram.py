@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Float32, Int32
 from kdtree_jax.drafters.protocol import Proposal
 from kdtree_jax.layers.cache import Cache, CacheLayout
 from kdtree_jax.layers.runtime import Runtime
+from kdtree_jax.layers.sampler import Sampler
 from kdtree_jax.targets.protocol import Target
 from pallas_kernels.trees import PAD
 
@@ -49,6 +50,7 @@ class Ngram(nnx.Module):
         tokens: Int32[Array, "B max_model_len"],
         lengths: Int32[Array, "B"],
         topk: int,
+        sampler: Sampler | None = None,
     ) -> Proposal:
         """Ranks that no occurrence fills have log-probability -inf and id -1."""
         span = min(self.config.span, tokens.shape[1])

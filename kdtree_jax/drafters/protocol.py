@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from jaxtyping import Array, Float, Float32, Int32
 
 from kdtree_jax.layers.cache import Cache, CacheLayout
+from kdtree_jax.layers.sampler import Sampler
 from kdtree_jax.targets.protocol import Target
 
 
@@ -57,5 +58,9 @@ class Drafter(Protocol):
         tokens: Int32[Array, "B max_model_len"],
         lengths: Int32[Array, "B"],
         topk: int,
+        sampler: Sampler | None = None,
     ) -> Proposal:
-        """Candidates for the D positions after `tokens[lengths]`."""
+        """Candidates for the D positions after `tokens[lengths]`.
+
+        The target will draw with `sampler`, or greedily if that is None.
+        """

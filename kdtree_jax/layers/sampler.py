@@ -54,9 +54,7 @@ def sample_tokens(
     """
     unedited = logits if unedited is None else unedited
     temperature, top_k, top_p, min_p = jax.tree.map(lambda each: each[:, None, None], sampler[:4])
-    greedy = (temperature < np.finfo(np.float32).tiny) | (top_k == 1)
-    if top_p is not None:
-        greedy |= top_p == 0
+    greedy = _is_greedy(sampler)[:, None, None]
     temperature = jnp.where(greedy, 1, temperature)
     top, tempered_total, log_total = _totals(logits, temperature, unedited, runtime)
     gaps = (logits - top) / temperature
@@ -72,6 +70,19 @@ def sample_tokens(
     noisy = jnp.where(kept, gaps + gumbel_noise(sampler.seed, positions, token_ids), -jnp.inf)
     tokens, chosen_logits = _best(jnp.where(greedy, logits, noisy), unedited, first_id, runtime)
     return Choice(tokens, jnp.isfinite(top[..., 0]), chosen_logits - log_total[..., 0])
+
+
+def logit_noise(
+    sampler: Sampler, positions: Int32[Array, "B Q"], token_ids: Int32[Array, "V"]
+) -> Float32[Array, "B Q V"]:
+    """What the draws at `positions` add to the logits, in effect. It is 0 in a greedy row."""
+    scale = jnp.where(_is_greedy(sampler), 0, sampler.temperature)
+    return scale[:, None, None] * gumbel_noise(sampler.seed, positions, token_ids)
+
+
+def _is_greedy(sampler: Sampler) -> Bool[Array, "B"]:
+    greedy = (sampler.temperature < np.finfo(np.float32).tiny) | (sampler.top_k == 1)
+    return greedy if sampler.top_p is None else greedy | (sampler.top_p == 0)
 
 
 def gumbel_noise(

@@ -74,7 +74,7 @@ class DraftStep(RoundStep):
     """Reports each node's token and parent. Plain decoding skips this step."""
 
     needs = Needs.DRAFTER
-    reads = "drafter_cache", "slots"
+    reads = "drafter_cache", "slots", "settings"
     writes = ("tree",)
 
     def prices(self, prices: list[list[float]] | None) -> Float32[Any, "B Q"]:
@@ -94,7 +94,8 @@ class DraftStep(RoundStep):
             return draft_tree(self.size.tree, weights, caches, *arrays)
 
         seats, prices = inputs
-        tree = weights.read_sharded(draft, state.caches, (seats.rows(state), prices))
+        rows = with_settings(seats.rows(state), seats.gather(state.settings), Mode.SAMPLED)
+        tree = weights.read_sharded(draft, state.caches, (rows, prices))
         return state._replace(tree=tree), jnp.stack([tree.node_token_ids, tree.parents], 1)
 
 

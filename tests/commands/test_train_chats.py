@@ -138,7 +138,8 @@ def test_training_learns_resumes_after_a_kill_and_gives_a_drafter_that_loads(fol
         (row["budget"], row["temperature"]): row["tokens a round"]
         for row in json.loads(out)["rows"]
     }
-    assert (table["chain", 0], table[0, 0], table[0, 9]) == (4, 1, 1) and table["chain", 9] < 1.5
+    assert (table["chain", 0], table[0, 0], table[0, 9]) == (4, 1, 1)
+    assert 1 < table["chain", 9] < 4
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ CONFIDENT = np.broadcast_to(-0.01 - 3.0 * np.arange(64), (DEPTH, 64))
 class Scripted(DFlash):
     """Offers the script's token at `ranks[d]`, and the ids around it at the other ranks."""
 
-    def propose(self, target, cache, page_table, tokens, lengths, topk):
+    def propose(self, target, cache, page_table, tokens, lengths, topk, sampler):
         scripts = self.scripts[...]
         ours = scripts[(scripts[:, 0] == tokens[:, :1]).argmax(1)]
         right = jnp.take_along_axis(ours, lengths[:, None] + 1 + jnp.arange(DEPTH), 1, mode="clip")
@@ -27,7 +27,7 @@ class Scripted(DFlash):
 
 
 class FixedLogits(DFlash):
-    def propose(self, target, cache, page_table, tokens, lengths, topk):
+    def propose(self, target, cache, page_table, tokens, lengths, topk, sampler):
         logits = jnp.broadcast_to(self.logits[...], (len(tokens), DEPTH, toy.VOCAB))
         return Proposal(*top_log_probs(logits, topk, self.runtime))
 

@@ -34,10 +34,10 @@ def record_drafts(
     lengths = np.array(list(map(len, prompts)))
     outputs = generate_tokens(weights, ids, lengths, each, max_tokens=max_tokens, budget=0)[0]
     recorded = []
-    for prompt, output in zip(prompts, outputs.tolist(), strict=True):
+    for prompt, params, output in zip(prompts, each, outputs.tolist(), strict=True):
         tokens = np.array(prompt + output + [0] * (width - len(prompt)))
         roots = len(prompt) + np.arange(max_tokens - 1)
-        trees, odds = jax.device_get(_trees(weights, tokens, roots, budget))
+        trees, odds = jax.device_get(_trees(weights, tokens, roots, params, budget))
         paths = (_right_path(trees, at, output[at + 1 :]) for at in range(len(roots)))
         recorded.append(list(map(Draft, odds, paths)))
     return recorded
@@ -45,19 +45,23 @@ def record_drafts(
 
 @partial(jax.jit, static_argnames="budget")
 def _trees(
-    weights: Weights, tokens: Int32[Array, "T"], roots: Int32[Array, "N"], budget: int
+    weights: Weights,
+    tokens: Int32[Array, "T"],
+    roots: Int32[Array, "N"],
+    params: SamplingParams,
+    budget: int,
 ) -> tuple[Tree, Float32[Array, "N Q"]]:
     """Caches the whole text once. The drafter reads only what lies before each root."""
     length = jnp.array([len(tokens)])
-    state = prefill(weights, tokens[None], length, SamplingParams(), max_model_len=len(tokens) + 1)
+    state = prefill(weights, tokens[None], length, params, max_model_len=len(tokens) + 1)
 
     def propose(weights: Weights, caches: Caches, inputs: Any) -> tuple[Caches, Any]:
         rows, roots = inputs
 
         def at(root: Array) -> Any:
             assert weights.drafter is not None
-            history = rows.page_table, rows.tokens, root[None]
-            return weights.drafter.propose(weights.target, caches.drafter, *history, budget)
+            history = caches.drafter, rows.page_table, rows.tokens, root[None]
+            return weights.drafter.propose(weights.target, *history, budget, rows.sampler)
 
         return caches, jax.tree.map(lambda array: array[:, 0], jax.lax.map(at, roots))
 
