@@ -56,7 +56,7 @@ def norm_project(
     wide_tiles = choose_wide_tiles(*sizes)
     unsupported = why_unsupported(x.dtype, [*rows, x.shape[1]], [len(gain)])
     if wide_tiles is None and len(x) > MAX_TOKENS:
-        unsupported = f"cuBLAS is faster for {len(x)} tokens"
+        unsupported = f"it has no kernel for {len(x)} tokens at these sizes"
     if max(map(len, matrices)) > 1 or any(block.dtype != x.dtype for block in blocks):
         unsupported = "it takes each matrix in one block, of x's dtype"
     whole = [matrix[0] if matrix else None for matrix in matrices]

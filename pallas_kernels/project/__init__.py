@@ -41,7 +41,7 @@ def project(
     most = MAX_TOKENS if terms is None else _MOST_TOKENS_WITH_TERMS
     unsupported = why_unsupported(x.dtype, [len(weight)], [x.shape[1]])
     if wide_tiles is None and len(x) > most:
-        unsupported = f"cuBLAS is faster for {len(x)} tokens"
+        unsupported = f"it has no kernel for {len(x)} tokens at these sizes"
     with jax.enable_x64(False):
         if choose_backend("project", backend, unsupported=unsupported) == "xla":
             out = xla.project(*inputs)

@@ -157,7 +157,7 @@ def test_kimi_sized_ops(batch, nodes):
 
 def test_mistakes_are_named(pretend_hopper):
     x, weight = jnp.zeros((65, 128), jnp.bfloat16), jnp.zeros((16, 128), jnp.bfloat16)
-    with pytest.raises(BackendError, match="cuBLAS is faster for 65 tokens"):
+    with pytest.raises(BackendError, match="no kernel for 65 tokens"):
         project(x, weight, backend="mosaic")
     with pytest.raises(BackendError, match="rows in multiples of 16"):
         project(x[:1], weight[:8], backend="mosaic")

@@ -80,7 +80,8 @@ def calls(array):
     low_rank = LowRank(bf16(1536), bf16(1536, 1536))
     yield absorb, (low_rank, *inputs), {"eps": 1e-6, "interleaved": True}
     yield project, (bf16(32, 1024), bf16(7168, 1024)), {}
-    for tokens in 1, 64:
+    yield project, (bf16(64, 256), bf16(7168, 256), bf16(64, 8, 7168), i32(64, 8)), {}
+    for tokens in 1, 40:
         stream = bf16(tokens, 7168), bf16(7168), bf16(tokens, 7168)
         yield normed, (*stream, bf16(384, 7168), bf16(512, 7168)), {}
         yield normed, (bf16(tokens, 2112), bf16(1536), None, bf16(1536, 1536), None), {}
