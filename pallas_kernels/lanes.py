@@ -8,7 +8,6 @@ a few PTX instructions. Control flow stays uniform: a `where` argument masks a t
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -25,6 +24,8 @@ Mask = Bool[Array, "128"]
 
 # Undoes the shrinking in `unpack_int4`, which is exact for scales from 2^-105 up to 2^16.
 INT4_GAIN = 2.0**21
+
+NOTHING = -(2**31)  # an offset at which an optional copy does nothing, whatever is added to it
 
 # Whole rows are read sooner or later, so L2 may as well fetch them in large pieces.
 _LOAD = "ld.global.nc.L2::256B"
@@ -70,6 +71,13 @@ def read(ref: Any, offsets: Word, *, plus: int = 0, words: int = 1) -> list[Word
     suffix, registers = _vector(words, first=0)
     text = f"{_LOAD}{suffix}.b32 {registers}, {_address(ref, words, plus)};"
     return ptx(text, [jnp.int32] * words, [], (ref, offsets))
+
+
+def read_once(ref: Any, offsets: Word, *, plus: int = 0) -> list[Word]:
+    """Four words, as from `read`, that push nothing out of L1."""
+    load = "ld.global.nc.L1::no_allocate.L2::256B.v4.b32"
+    text = f"{load} {{$0, $1, $2, $3}}, {_address(ref, 4, plus)};"
+    return ptx(text, [jnp.int32] * 4, [], (ref, offsets))
 
 
 def read_reals(ref: Any, offsets: Word, *, plus: int = 0, words: int = 1) -> list[Real]:
@@ -129,10 +137,17 @@ def send(
     ptx(text, [], operands, (ref, offsets), ordered=True)
 
 
-def start_copy(shared: Any, places: Word, ref: Any, offsets: Word, *, plus: int = 0) -> None:
-    """Starts to copy four aligned words from an input to shared memory."""
-    text = f"cp.async.cg.shared.global.L2::256B [$1], {_address(ref, 0, plus)}, 16;"
-    ptx(text, [], [_shared_address(shared, places)], (ref, offsets), ordered=True)
+def start_copy(
+    shared: Any, places: Word, ref: Any, offsets: Word, *, plus: int = 0, optional: bool = False
+) -> None:
+    """Starts to copy four aligned words from an input to shared memory.
+
+    If `optional`, a thread whose offset is negative copies nothing.
+    """
+    text = f"cp.async.cg.shared.global.L2::128B [$1], {_address(ref, 0, plus)}, 16;"
+    if optional:
+        text = f"{{ .reg .pred live; setp.ge.s32 live, $2, 0; @live {text} }}"
+    ptx(text, [], [shared_address(shared, places), offsets], (ref, offsets), ordered=True)
 
 
 def commit_copies() -> None:
@@ -141,8 +156,13 @@ def commit_copies() -> None:
 
 
 def wait_for_copies(pending: int) -> None:
-    """Waits for all but this thread's latest `pending` groups, and lets `wgmma` see them."""
-    ptx(f"cp.async.wait_group {pending}; fence.proxy.async.shared::cta;", [], [], ordered=True)
+    """Waits for all but this thread's latest `pending` groups."""
+    ptx(f"cp.async.wait_group {pending};", [], [], ordered=True)
+
+
+def show_to_wgmma() -> None:
+    """Lets `wgmma` see what this thread has put in shared memory."""
+    ptx("fence.proxy.async.shared::cta;", [], [], ordered=True)
 
 
 def exchange(value: Real, distance: int) -> Real:
@@ -155,6 +175,11 @@ def take_ticket(ref: Any, offsets: Word, where: Mask) -> Word:
     """Adds one to a counter in shared memory, and returns what it held before."""
     text = "mov.b32 $0, 0; " + _if(2, "atom.shared.add.s32 $0, [$1], 1;")
     return ptx(text, [jnp.int32], [as_integer(where)], (ref, offsets), ordered=True)[0]
+
+
+def add_to_counter(ref: Any, offsets: Word, value: Word) -> None:
+    """The counter is in shared memory."""
+    ptx("red.shared.add.s32 [$0], $1;", [], [value], (ref, offsets), ordered=True)
 
 
 def reciprocal(value: Real) -> Real:
@@ -183,11 +208,6 @@ def multiply_pairs(first: Word, second: Word) -> Word:
     return ptx("mul.rn.bf16x2 $0, $1, $2;", [jnp.int32], [first, second])[0]
 
 
-def repeat_half(word: Word, half: Word) -> Word:
-    """The low (0) or the high (1) half, in both."""
-    return ptx("prmt.b32 $0, $1, $1, $2;", [jnp.int32], [word, 0x1010 + half * 0x2222])[0]
-
-
 def interleave(first: Word, second: Word) -> list[Word]:
     """The two low halves, and the two high halves."""
     text = "prmt.b32 $0, $2, $3, 0x5410; prmt.b32 $1, $2, $3, 0x7632;"
@@ -196,24 +216,33 @@ def interleave(first: Word, second: Word) -> list[Word]:
 
 def int4_factors(scales: Word) -> list[Word]:
     """What `unpack_int4` needs for a group: the scale times 2^112, 2^108 and -8 * 2^-21."""
+    return ptx(int4_factors_text(["$0", "$1", "$2"], "$3"), [jnp.int32] * 3, [scales])
+
+
+def int4_factors_text(factors: Sequence[str], scales: str) -> str:
     steps = [
-        f"mov.b32 factor, {bits:#x}; mul.rn.bf16x2 ${index}, $3, factor;"
-        for index, bits in enumerate((0x77807780, 0x75807580, 0xB680B680))
+        f"mov.b32 constant, {bits:#x}; mul.rn.bf16x2 {factor}, {scales}, constant;"
+        for factor, bits in zip(factors, (0x77807780, 0x75807580, 0xB680B680), strict=True)
     ]
-    return ptx(f"{{ .reg .b32 factor; {' '.join(steps)} }}", [jnp.int32] * 3, [scales])
+    return f"{{ .reg .b32 constant; {' '.join(steps)} }}"
 
 
 def unpack_int4(word: Word, factors: Sequence[Word]) -> list[Word]:
     """Four pairs of bfloat16. Pair i is `(nibble - 8) * scale / INT4_GAIN` of nibbles i, i + 4."""
+    text = unpack_int4_text(["$0", "$1", "$2", "$3"], "$4", ["$5", "$6", "$7"])
+    return ptx(text, [jnp.int32] * 4, [word, *factors])
+
+
+def unpack_int4_text(pairs: Sequence[str], word: str, factors: Sequence[str]) -> str:
     # A byte n, read as bfloat16, is n * 2^-133. So one fused multiply-add scales a nibble and
     # subtracts its offset, with a single rounding.
     steps = [
-        f"and.b32 pair, {source}, {mask:#x}; fma.rn.bf16x2 ${2 * half + i}, pair, ${5 + i}, $7;"
-        for half, source in enumerate(("$4", "upper"))
+        f"and.b32 pair, {source}, {mask:#x}; "
+        f"fma.rn.bf16x2 {pairs[2 * half + i]}, pair, {factors[i]}, {factors[2]};"
+        for half, source in enumerate((word, "upper"))
         for i, mask in enumerate((0x000F000F, 0x00F000F0))
     ]
-    text = f"{{ .reg .b32 pair, upper; shr.u32 upper, $4, 8; {' '.join(steps)} }}"
-    return ptx(text, [jnp.int32] * 4, [word, *factors])
+    return f"{{ .reg .b32 pair, upper; shr.u32 upper, {word}, 8; {' '.join(steps)} }}"
 
 
 def mma(sums: Sequence[Real], left: Sequence[Word], right: Sequence[Word]) -> list[Real]:
@@ -229,35 +258,7 @@ def mma(sums: Sequence[Real], left: Sequence[Word], right: Sequence[Word]) -> li
     return ptx(text, [jnp.float32] * 4, [*left, *right, *sums])
 
 
-def wgmma(
-    sums: list[list[list[Real]]], left: list[list[Word]], shared: Any, place: Word
-) -> list[list[list[Real]]]:
-    """For each row tile, the block's [64, N] + [64, 32] @ [32, N]. Only Hopper has this.
-
-    `sums` is [row tile][N / 8][4], and `left` has the operands of two `mma` for each row tile. The
-    right operand is in shared memory: each of its N columns is 16 words from `place` on, in a line
-    of 32 words whose pieces are swizzled.
-    """
-    flat = [total for row_tile in sums for tile in row_tile for total in tile]
-    size, words = len(flat) // len(sums), [word for row_tile in left for word in row_tile]
-    first_word, address = 2 * len(flat), 2 * len(flat) + len(words)
-    # A descriptor is the address over 16, a stride of 1,024 bytes, and the widest swizzle.
-    text = f"{{ .reg .b32 low; .reg .b64 right; bfe.u32 low, ${address}, 4, 14; "
-    text += "or.b32 low, low, 0x10000; wgmma.fence.sync.aligned; "
-    for step in range(2):
-        text += "mov.b64 right, {low, 0x40000040}; add.u32 low, low, 2; "
-        for tile in range(len(sums)):
-            totals = _vector(size, first=tile * size)[1]
-            operand = _vector(4, first=first_word + 8 * tile + 4 * step)[1]
-            text += f"wgmma.mma_async.sync.aligned.m64n{2 * size}k16.f32.bf16.bf16 "
-            text += f"{totals}, {operand}, right, 1, 1, 1, 0; "
-    text += "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }"
-    values = [*flat, *words, _shared_address(shared, place)]
-    results = ptx(text, [jnp.float32] * len(flat), values, ordered=True, in_place=True)
-    return jax.tree.unflatten(jax.tree.structure(sums), results)
-
-
-def _shared_address(ref: Any, offsets: Word) -> Word:
+def shared_address(ref: Any, offsets: Word) -> Word:
     return ptx("mov.b32 $0, $1;", [jnp.int32], [], (ref, offsets))[0]
 
 

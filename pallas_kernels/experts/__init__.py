@@ -50,9 +50,7 @@ def routed_experts(
     inputs = _checked(check, x, expert_ids, routing_weights, gate, up, down)
     with jax.enable_x64(False):
         if _backend(backend, inputs) == "mosaic":
-            card = current_card()
-            activations = mosaic.activations(*inputs[:-1], card=card)
-            terms = mosaic.terms(activations, inputs.expert_ids, inputs.down, card=card)
+            terms = mosaic.terms(*inputs, card=current_card())
         else:
             terms = xla.expert_terms(*inputs)
         experts = len(jax.tree.leaves(gate)[0])
@@ -88,13 +86,12 @@ def all_experts(
         in_xla = _backend(backend, inputs) == "xla"
         if in_xla:
             terms = xla.expert_terms(*inputs).astype(x.dtype)
+        elif finish.fits(len(x), inputs.down, shared_down):
+            activations = mosaic.activations(*inputs[:-1])
+            out = finish.finish(activations, inputs.expert_ids, inputs.down, *shared)
+            return varying_like(out, *jax.tree.leaves(inputs), *shared)
         else:
-            card = current_card()
-            activations = mosaic.activations(*inputs[:-1], card=card)
-            if finish.fits(len(x), inputs.down, shared_down):
-                out = finish.finish(activations, inputs.expert_ids, inputs.down, *shared)
-                return varying_like(out, *jax.tree.leaves(inputs), *shared)
-            terms = mosaic.terms(activations, inputs.expert_ids, inputs.down, card=card)
+            terms = mosaic.terms(*inputs, card=current_card())
         terms = varying_like(terms, *jax.tree.leaves(inputs))
         return project(*shared, terms, inputs.expert_ids, backend="xla" if in_xla else "auto")
 

@@ -91,7 +91,7 @@ def _term(down: Packed, row: Word, activations: Any, choice: Word, in_quad: Word
     sums = [[[lanes.each(0, jnp.float32)] * 4]]
     for chunk in range(width // CHUNK):
         places = chunk * QUAD, chunk * QUAD + groups
-        words = [lanes.read(down.words, group * _WORDS, plus=at * _WORDS, words=4) for at in places]
+        words = [lanes.read_once(down.words, group * _WORDS, plus=at * _WORDS) for at in places]
         scales = [lanes.read_twice(down.scales, group, plus=at) for at in places]
         factors = list(map(lanes.int4_factors, scales))
         for word in range(_WORDS):

@@ -1,4 +1,4 @@
-"""The body of the INT4 expert kernel, which runs once for gate and up, and once for down.
+"""The INT4 expert kernel on `mma`, which runs once for gate and up, and once for down.
 
 Weights go from global memory straight to registers, as the left operand of `mma`, so a tile
 needs only 8 tokens. A sum does not care about the order of its terms: each thread reads one
@@ -6,6 +6,7 @@ whole group of a row, in the checkpoint's own packing, and the token's matching 
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -36,7 +37,6 @@ class Tiles(NamedTuple):
     splitting_warps: int  # 4 if the warps split the columns, 1 if they split the rows
     passes: int  # over new rows, in one block
     fewer_slots: tuple[int, ...] = ()  # rising; for an expert whose tokens fit in them
-    staged: bool = False  # whether `StagedBlock` runs them
 
     def thread_outputs(self, *, gated: bool) -> int:
         """A gated tile's 16 rows are 8 of gate and 8 of up."""
@@ -66,16 +66,16 @@ class Destination(NamedTuple):
     factor: Real | float
 
 
-def expert_kernel(kind: type["Block"], routing: Routing, tiles: Tiles, *arguments: Any) -> None:
+def expert_kernel(routing: Routing, tiles: Tiles, *arguments: Any) -> None:
     refs = Refs(*arguments)
     span, owner = lax.axis_index("span"), lax.axis_index("owner")
     expert, count = list_members(routing, span, owner, refs.expert_ids, refs.members, refs.counters)
     too_few = 0
     for slots in tiles.fewer_slots:
-        block = kind(routing, tiles._replace(slots=slots), refs, expert, count)
+        block = Block(routing, tiles._replace(slots=slots), refs, expert, count)
         pl.when((count > too_few) & (count <= SLOTS * slots))(block.run)
         too_few = SLOTS * slots
-    pl.when(count > too_few)(kind(routing, tiles, refs, expert, count).run)
+    pl.when(count > too_few)(Block(routing, tiles, refs, expert, count).run)
 
 
 class Block:
@@ -199,14 +199,14 @@ class Block:
     def _read_weights(self, row: Word, group: Word, chunk: int) -> list[Stream]:
         groups, words_a_group = self.refs.inputs.shape[1] // GROUP, GROUP // PER_WORD
         start, streams = row * groups + group, []
+        # Bypassing L1 is faster, except for gate and up beyond one tile of tokens.
+        cached = self.gated and self.routing.tokens > SLOTS
+        read = partial(lanes.read, words=words_a_group) if cached else lanes.read_once
         for index in range(self.tiles.thread_outputs(gated=self.gated)):
             plus = index * groups + chunk * QUAD
             for words, scales in self.refs.matrices:
-                levels = lanes.read(
-                    words.at[self.expert],
-                    start * words_a_group,
-                    plus=plus * words_a_group,
-                    words=words_a_group,
+                levels = read(
+                    words.at[self.expert], start * words_a_group, plus=plus * words_a_group
                 )
                 streams.append((levels, lanes.read_twice(scales.at[self.expert], start, plus=plus)))
         return streams

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.experts import Packed, all_experts, members, routed_experts, xla
+from pallas_kernels.experts import Packed, all_experts, members, routed_experts, sorting, xla
 from ref import experts as ref_experts
 from ref import fixtures
 from tests.support import bundles
@@ -82,21 +82,57 @@ def test_scales_far_from_one(exponent, lanes_backend):
     assert_close(routed_experts(*others, down, backend=lanes_backend) / 2.0**exponent, bundle)
 
 
-@pytest.mark.parametrize(("hidden", "width"), [(128, 128), (512, 256)], ids=["mma", "wgmma"])
-@pytest.mark.parametrize("counts", [(5, 20, 35), (16, 17, 24, 25, 41)], ids=str)
-def test_experts_with_few_and_with_many_tokens(counts, hidden, width, lanes_backend):
-    """The counts reach each of the kernel's bodies, and the last takes two passes."""
-    bundle = fixtures.experts_bundle(np.random.RandomState(0), sum(counts), 1, 7, hidden, width)
-    bundle["expert_ids"] = np.repeat(np.arange(1, len(counts) + 1, dtype=np.int32), counts)[:, None]
-    inputs = (bundle[name] for name in ("x", "expert_ids", "routing_weights"))
+def with_ids(expert_ids, experts, hidden, width):
+    rng, (tokens, per_token) = np.random.RandomState(0), expert_ids.shape
+    bundle = fixtures.experts_bundle(rng, tokens, experts - 1, experts, hidden, width)
+    bundle["expert_ids"] = expert_ids.astype(np.int32)
+    bundle["routing_weights"] = bundle["routing_weights"][:, :per_token]
     stacked = {name: array for name, array in bundle.items() if "_proj." in name}
-    bundle["out"] = ref_experts.routed_experts(*inputs, stacked)
+    out = ref_experts.routed_experts(bundle["x"], expert_ids, bundle["routing_weights"], stacked)
+    return bundle | {"out": out}
+
+
+@pytest.mark.parametrize(
+    ("hidden", "width", "counts"),
+    [
+        (128, 128, (5, 20, 35)),
+        (128, 128, (16, 17, 24, 25, 41)),
+        (512, 256, (16, 17, 0, 24, 25)),
+        (256, 256, (130, 1, 48)),
+    ],
+    ids=["mma", "mma-more", "staged", "staged-crowded"],
+)
+def test_experts_with_few_and_with_many_tokens(hidden, width, counts, lanes_backend):
+    """The counts reach several of a kernel's bodies, and the largest needs a second batch."""
+    expert_ids = np.repeat(np.arange(1, len(counts) + 1), counts)[:, None]
+    bundle = with_ids(expert_ids, 7, hidden, width)
     assert_close(routed_experts(*arguments(bundle), backend=lanes_backend), bundle)
+
+
+@pytest.mark.parametrize("slots", [8, 16])
+def test_sorting_puts_each_choice_in_one_batch_of_its_expert(slots, lanes_backend):
+    """Ids out of range are in none, and a repeated id leaves no batch unwritten."""
+    if lanes_backend == "xla":
+        pytest.skip("XLA's experts have no such step")
+    rng, experts = np.random.RandomState(0), 5
+    expert_ids = np.array([rng.permutation([-9, -1, 0, 1, 3, 4, 5, 99])[:4] for _ in range(600)])
+    expert_ids[:40] = 1
+    order = sorting.sort(jnp.zeros((600, 128), jnp.bfloat16), jnp.int32(expert_ids), experts, slots)
+    members, listed = np.ravel(order.members), []
+    for start, count in np.asarray(order.batches):
+        assert -(2**20) < count <= slots
+        choices = members[start : start + max(count, 0)]
+        assert (expert_ids.flat[choices] == start // 600).all()
+        listed += list(choices)
+    wanted = (expert_ids >= 0) & (expert_ids < experts)
+    wanted[:40, :-1] = False
+    assert sorted(listed) == list(np.flatnonzero(wanted))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("tokens", "experts"), [(1, 12), (3, 32), (8, 12), (20, 12), (300, 12), (5000, 9)]
+    ("tokens", "experts"),
+    [(1, 12), (3, 32), (8, 12), (60, 12), (300, 12), (5000, 9)],
 )
 def test_kimi_sized_experts_are_right_and_repeatable(tokens, experts):
     hidden = 7168 if tokens < 1000 else 512
@@ -128,10 +164,10 @@ def test_a_few_tokens_cost_xla_the_same_however_many_experts_there_are():
     assert flops(384) < 1.1 * flops(8)
 
 
-@pytest.mark.parametrize("tokens", [1, 2048])
-def test_kimis_shard_lowers_to_two_cuda_kernels(tokens, pretend_hopper):
+@pytest.mark.parametrize(("tokens", "kernels"), [(1, 2), (8, 2), (2048, 3)])
+def test_kimis_shard_lowers_to_cuda_kernels(tokens, kernels, pretend_hopper):
     traced = jax.jit(routed_experts).trace(*shapes(tokens, 384))
-    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("call @mosaic_gpu") == 2
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("call @mosaic_gpu") == kernels
 
 
 def test_mistakes_are_named(pretend_hopper):

@@ -4,6 +4,7 @@ Pallas cannot interpret inline PTX, so each function here follows the PTX manual
 access is checked for bounds and alignment, and memory starts as NaN or as a wild index.
 """
 
+import itertools
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -15,6 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import lanes
+from pallas_kernels.experts import wgmma
 
 BF16 = jnp.bfloat16
 QUAD, IN_QUAD = np.divmod(np.arange(32), 4)
@@ -99,11 +101,6 @@ def unpack(word):
     return list(_halves(word).T)
 
 
-def repeat_half(word, half):
-    value = _halves(word)[np.arange(128), half]
-    return pack(value, value)
-
-
 def add_pairs(first, second):
     return pack(*(_halves(first) + _halves(second)).T)
 
@@ -151,24 +148,29 @@ def mma(sums, left, right):
     ]
 
 
-def wgmma(sums, left, shared, place):
-    [start] = set(np.asarray(place).tolist())
-    assert start % 256 in (0, 16)
+def multiply_chunk(sums, words, scales, tokens, count, sizes, unpacked):
+    size = min(size for size in sizes if size >= count)
+    [start] = set(np.asarray(tokens[1]).tolist())
+    assert start % 256 == 0
 
-    def right(tile, word):
-        unswizzled = start + (8 * tile + np.tile(QUAD, 4)) * 32 + word + np.tile(IN_QUAD, 4)
-        return shared.array[unswizzled ^ (unswizzled >> 5 & 7) << 2]
+    def right(first_slot, word):
+        line = word // 32 * sizes[-1] + first_slot + np.tile(QUAD, 4)
+        unswizzled = start + line * 32 + word % 32 + np.tile(IN_QUAD, 4)
+        return tokens[0].array.reshape(-1)[unswizzled ^ (unswizzled >> 5 & 7) << 2]
 
-    def product(total, words, tile):
-        for step in range(2):
-            operand = [right(tile, 8 * step), right(tile, 8 * step + 4)]
-            total = mma(total, words[4 * step : 4 * step + 4], operand)
-        return total
+    def pairs(row):
+        factors = int4_factors(read_twice(*scales, plus=row * wgmma.SCALES_APART))
+        group = read(*words, plus=row * wgmma.WORDS_APART, words=4)
+        return [pair for word in group for pair in unpack_int4(word, factors)]
 
-    return [
-        [product(total, words, tile) for tile, total in enumerate(row_tile)]
-        for row_tile, words in zip(sums, left, strict=True)
-    ]
+    sums = [list(tile) for tile in sums]
+    for index, tile in enumerate(sums):
+        upper, lower = pairs(2 * index), pairs(2 * index + 1)
+        for slot, i in itertools.product(range(0, size, 8), range(0, 16, 2)):
+            left = upper[i], lower[i], upper[i + 1], lower[i + 1]
+            part = slice(slot // 2, slot // 2 + 4)
+            tile[part] = mma(tile[part], left, [right(slot, 4 * i), right(slot, 4 * i + 4)])
+    return sums
 
 
 def _in_32_bits(function):
@@ -248,11 +250,13 @@ def emulated():
             target = jax.tree.leaves(shared)[index]
             write(target, offsets, values, np.asarray(where) & (owners == member))
 
-    def start_copy(shared, places, ref, offsets, *, plus=0):
+    def start_copy(shared, places, ref, offsets, *, plus=0, optional=False):
         """Its target holds NaN until a wait completes it."""
-        store = partial(write, shared, places, where=np.ones(128, bool))
+        live = (offsets >= 0) | (not optional)
+        store = partial(write, shared, places, where=live)
         store([np.full(128, -1, np.int32)] * 4)
-        block["copies"][-1].append(partial(store, read(ref, offsets, plus=plus, words=4)))
+        words = read(ref, np.where(live, offsets + plus, 0), words=4)
+        block["copies"][-1].append(partial(store, words))
 
     def wait_for_copies(pending):
         while len(block["copies"]) > pending + 1:
@@ -262,6 +266,9 @@ def emulated():
     twins = {
         "commit_copies": lambda: block["copies"].append([]),
         "thread_ids": lambda: np.arange(128, dtype=np.int32),
+        "read_once": partial(read, words=4),
+        "add_to_counter": lambda ref, offsets, value: np.add.at(ref.array, offsets, value),
+        "show_to_wgmma": lambda: None,
         "each": lambda value, dtype=np.int32: np.full(128, value, dtype),
         "reciprocal": np.reciprocal,
         "synchronize": lambda: None,
@@ -271,9 +278,10 @@ def emulated():
     named = kernel, pack, read, read_twice, write, take_ticket, interleave, mma
     named += int4_factors, unpack_int4, write_half, receive, exchange, unpack
     named += add_pairs, multiply_pairs, send, synchronize_cluster
-    named += repeat_half, start_copy, wait_for_copies, wgmma
+    named += start_copy, wait_for_copies
     with pytest.MonkeyPatch.context() as patch, jax.disable_jit():
         for name, twin in (twins | {twin.__name__: twin for twin in named}).items():
             patch.setattr(lanes, name, twin)
+        patch.setattr(wgmma, "multiply_chunk", multiply_chunk)
         patch.setattr(lax, "axis_index", block.__getitem__)
         yield

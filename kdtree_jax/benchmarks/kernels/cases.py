@@ -56,8 +56,10 @@ def cases() -> Iterator[Callable[[], Case]]:
     yield partial(_attention, 1, [32_768 + PAGE_SIZE] * 16, shared=32_768)
     yield _expanded_attention
     yield _drafter_attention
-    for tokens in 1, 8, 32, 512, 2048:
+    for tokens in 1, 8, 32, 64, 256, 512, 2048, 8192:
         yield partial(_experts, tokens)
+    for tokens in 512, 8192:
+        yield partial(_experts, tokens, crowded=True)
     yield _top_logits
     for budget in 31, 63:
         for batch in 1, 64:
@@ -190,19 +192,22 @@ def _expert_weights() -> tuple[Packed, ...]:
     return packed(0, WIDTH, HIDDEN), packed(1, WIDTH, HIDDEN), packed(2, HIDDEN, WIDTH)
 
 
-def _experts(tokens: int) -> Case:
+def _experts(tokens: int, *, crowded: bool = False) -> Case:
+    """If `crowded`, the nth most popular expert is drawn in proportion to 1 / (n + 2)."""
     weights = _expert_weights()
     rng = np.random.default_rng(tokens)
     expert_bytes = sum(array.nbytes for array in jax.tree.leaves(weights)) / EXPERTS
     inputs = []
     touched = []
     for seed in _rotation(expert_bytes * min(tokens * PER_TOKEN, EXPERTS) / 2):
-        ids = rng.random((tokens, EXPERTS)).argsort()[:, :PER_TOKEN].astype(np.int32)
+        rarity = rng.permutation(EXPERTS) + 3 if crowded else 1
+        arrivals = rng.exponential(rarity, (tokens, EXPERTS))
+        ids = arrivals.argsort()[:, :PER_TOKEN].astype(np.int32)
         routing = jax.device_put((ids, rng.random(ids.shape, np.float32)))
         inputs.append((_normal(seed, (tokens, HIDDEN)), *routing, *weights))
         touched.append(len(np.unique(ids)))
     return Case(
-        f"experts: {tokens} token(s), {np.mean(touched):.0f} touched",
+        f"experts: {tokens} token(s), {np.mean(touched):.0f} touched" + ", crowded" * crowded,
         inputs,
         _both(routed_experts),
         np.mean(touched) * expert_bytes,
