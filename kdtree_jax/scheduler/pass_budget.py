@@ -20,7 +20,7 @@ _ABSORBED = 9.5  # a tile attends to it
 _EXPANSION = 10.5  # it is expanded
 _EXPANDED = 2.1  # a tile attends to it after that
 
-_LEAST_FILL = 0.75  # padding costs time too, so an emptier long pass loses to several short ones
+LEAST_FILL = 0.75  # padding costs time too, so an emptier long pass loses to several short ones
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class PassBudget:
         if streams:
             return replace(self, tiles=self.tiles - self.rider_tiles(streams), timed=True)
         # A long pass holds one prompt, so a short one could not overtake in it.
-        return replace(self, is_long=all(map(self._fills_a_long_pass, prefilling)))
+        is_long = bool(prefilling) and all(map(self._fills_a_long_pass, prefilling))
+        return replace(self, is_long=is_long)
 
     def allows(self, tiles: list[Tile], share: float) -> bool:
         """Whether the last may join the others, in this share of a usual pass."""
@@ -51,7 +52,7 @@ class PassBudget:
 
     def _fills_a_long_pass(self, sequence: Sequence) -> bool:
         pages = range(len(sequence.pages), sequence.last_page + 1)[: self.long_tiles]
-        is_full = len(pages) > _LEAST_FILL * self.long_tiles
+        is_full = len(pages) > LEAST_FILL * self.long_tiles
         return is_full and not any(map(sequence.page_images, pages))
 
     def _time(self, tiles: list[Tile]) -> float:

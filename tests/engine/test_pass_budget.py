@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from kdtree_jax import SamplingParams
+from kdtree_jax.scheduler.host_pages import HostPages
 from kdtree_jax.scheduler.pass_budget import PassBudget
 from kdtree_jax.scheduler.scheduler import Scheduler
 from kdtree_jax.scheduler.sequence import Sequence
@@ -43,6 +44,22 @@ def test_a_pass_is_long_if_one_prompt_nearly_fills_it_and_no_stream_waits():
 
 def test_samples_of_one_prompt_share_its_long_pass():
     assert sizes(scheduler_with(*(sequence_of(1, 100) for _ in range(16)))) == [100]
+
+
+@pytest.mark.parametrize("long_tiles", [0, 128])
+def test_the_turn_after_a_history_from_the_host_gets_usual_passes(long_tiles):
+    host = HostPages(100, block_pages=16, most_fetches=16)
+    budget = PassBudget(32, long_tiles)
+    scheduler = Scheduler(slots=1, pages=200, budget=budget, round_tokens=1, lookahead=2, host=host)
+    for sequence in sequence_of(1, 100), sequence_of(2, 200), sequence_of(1, 140):
+        scheduler.add(sequence)
+        planned = []
+        while not sequence.decoding:
+            host.arrive(8)
+            planned.append(len(scheduler.schedule().tiles))
+            host.end_step()
+        scheduler.remove(sequence)
+    assert planned == [0, 32, 8]
 
 
 def test_a_pass_leaves_room_for_the_streams_that_ride_along():
