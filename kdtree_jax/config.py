@@ -16,6 +16,7 @@ from kdtree_jax.options import Options
 from kdtree_jax.runner.all_reduce import plan_fast_all_reduce
 from kdtree_jax.runner.buckets import CPU_BUDGETS, LONG_PASS, Buckets, gpu_budgets
 from kdtree_jax.runner.model_runner import ModelRunner
+from kdtree_jax.scheduler.pass_budget import LEAST_FILL
 from kdtree_jax.sharding import make_mesh
 from kdtree_jax.targets.protocol import Target
 
@@ -92,7 +93,8 @@ class EngineConfig:
                 offloading=offloading,
             ),
         )
-        if bound_by_experts and plan.pages >= pages_for(LONG_PASS):
+        has_long_prompts = plan.max_model_len > LEAST_FILL * LONG_PASS
+        if bound_by_experts and has_long_prompts and plan.pages >= pages_for(LONG_PASS):
             plan = plan.with_long_pass(may_shrink=max_cache_tokens is None)
         if plan.has_long_pass:
             buckets = buckets.with_long_pass()

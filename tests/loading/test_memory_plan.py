@@ -114,6 +114,7 @@ def test_the_default_servers_all_reduce_scratch_fits_outside_the_pool(card):
     [
         ("h200", {}, 128),
         ("h200", {"max_cache_tokens": 780_000}, 0),
+        ("h200", {"max_model_len": 6144}, 0),  # no prompt could fill it
         ("rtx-pro-6000", {}, 0),
         ("rtx-pro-6000", {"context_parallel": True}, 0),
         ("rtx-pro-6000", {"max_model_len": 16_384, "max_num_seqs": 4}, 128),
