@@ -252,6 +252,7 @@ RECIPES = {
     "experts_few": _experts(3, 2, 6, 128, 128),
     "experts_tree": _experts(11, 2, 4, 128, 256),
     "experts_crowded": _experts(45, 2, 4, 256, 128),
+    "experts_staged": _experts(21, 2, 3, 256, 256),
     # the shared expert's width, then as above
     "all_experts_one_token": _recipe(all_experts_bundle, 128, 1, 5, 7, 128, 256),
     "all_experts_tree": _recipe(all_experts_bundle, 128, 9, 2, 4, 128, 128),

@@ -97,10 +97,12 @@ def with_ids(expert_ids, experts, hidden, width):
     [
         (128, 128, (5, 20, 35)),
         (128, 128, (16, 17, 24, 25, 41)),
+        (256, 256, (3, 9, 17)),
         (512, 256, (16, 17, 0, 24, 25)),
         (256, 256, (130, 1, 48)),
+        (256, 256, (20, 60, 75, 85, 96, 100)),
     ],
-    ids=["mma", "mma-more", "staged", "staged-crowded"],
+    ids=["mma", "mma-more", "staged-few", "staged", "staged-crowded", "staged-largest"],
 )
 def test_experts_with_few_and_with_many_tokens(hidden, width, counts, lanes_backend):
     """The counts reach several of a kernel's bodies, and the largest needs a second batch."""
