@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kdtree_jax import bench
-from kdtree_jax.benchmarks.common import stand_ins, timing
+from kdtree_jax.benchmarks.common import direct, stand_ins, timing
 from kdtree_jax.benchmarks.common.timing import Kernel, Window
 from kdtree_jax.benchmarks.kernels import baselines
 from kdtree_jax.benchmarks.round import driver as round_driver
@@ -17,6 +17,7 @@ from kdtree_jax.decode.weights import Weights
 from kdtree_jax.errors import UserError
 from kdtree_jax.layers.runtime import Runtime
 from kdtree_jax.loading.locate import locate
+from kdtree_jax.runner.buckets import Buckets
 from kdtree_jax.targets import read_target_config
 from tests.support import bundles
 
@@ -64,8 +65,9 @@ def test_a_round_is_timed_and_plotted(
         bench.main(["round", "--plot", str(tmp_path / "missing" / "round.svg")])
 
 
+@pytest.mark.parametrize("nodes", [1, 8], ids=["two ahead", "one ahead"])
 @pytest.mark.parametrize(("host", "period"), [(10, 24), (32, 32)])
-def test_a_rounds_time_is_the_slower_of_host_and_device(host, period, monkeypatch):
+def test_a_rounds_time_is_the_slower_of_host_and_device(host, period, nodes, monkeypatch):
     """On a made-up clock, where a dispatch's 24 of device time start when the host has sent it."""
     clock = SimpleNamespace(now=0, device_free=0)
 
@@ -74,9 +76,23 @@ def test_a_rounds_time_is_the_slower_of_host_and_device(host, period, monkeypatc
         end = clock.device_free = max(clock.now, clock.device_free) + 24
         return SimpleNamespace(block_until_ready=lambda: setattr(clock, "now", max(clock.now, end)))
 
-    driver = SimpleNamespace(_send_round=send_round, _check=lambda job, report: None)
+    driver = SimpleNamespace(
+        weights=SimpleNamespace(on_gpu=True),
+        _size=lambda job: SimpleNamespace(nodes=nodes),
+        _send_round=send_round,
+        _check=lambda job, report: None,
+    )
     monkeypatch.setattr(round_driver, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     assert round_driver.Driver._time_rounds(driver, None, None) == (period, host)
+
+
+def test_a_prompt_takes_the_long_passes_that_it_fills_and_shares_the_others():
+    usual = Buckets((), (32,), 2)
+    prompts = [SimpleNamespace(last_page=pages - 1) for pages in (260, 40)]
+    passes = list(direct.passes(usual.with_long_pass(), prompts))
+    assert [each[0].page for each in passes] == [0, 128, 256, 28]
+    assert list(map(len, passes)) == [128, 128, 32, 12]
+    assert list(map(len, direct.passes(usual, prompts))) == [32] * 9 + [12]
 
 
 def test_the_heap_baseline_builds_the_reference_tree():

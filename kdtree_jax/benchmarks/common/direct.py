@@ -1,10 +1,10 @@
 """Drives a model runner with no scheduler and no engine thread, and reads nothing on the host."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import batched, cycle, islice
 
 from kdtree_jax.engine.request import Request
-from kdtree_jax.runner.buckets import Mode
+from kdtree_jax.runner.buckets import Buckets, Mode
 from kdtree_jax.runner.model_runner import ModelRunner
 from kdtree_jax.scheduler.plan import Start, Tile
 from kdtree_jax.scheduler.sequence import Sequence
@@ -23,9 +23,20 @@ def seated(runner: ModelRunner, requests: Iterable[Request]) -> list[Sequence]:
 
 
 def prefill(runner: ModelRunner, sequences: list[Sequence], mode: Mode) -> None:
-    tiles = (Tile(each, page) for each in sequences for page in range(each.last_page + 1))
-    for one_pass in batched(tiles, runner.buckets.usual_tiles):
+    for one_pass in passes(runner.buckets, sequences):
         runner.prefill(list(one_pass))
         for index, tile in enumerate(one_pass):
             if tile.page == tile.sequence.last_page:
                 runner.start(Start(tile.sequence, index), tile, mode)
+
+
+def passes(buckets: Buckets, sequences: list[Sequence]) -> Iterator[tuple[Tile, ...]]:
+    """Each prompt takes the long passes that it fills. The rest of them all share usual ones."""
+    rest: list[Tile] = []
+    for sequence in sequences:
+        tiles = [Tile(sequence, page) for page in range(sequence.last_page + 1)]
+        while 0 < buckets.long_tiles <= len(tiles):
+            yield tuple(tiles[: buckets.long_tiles])
+            del tiles[: buckets.long_tiles]
+        rest += tiles
+    yield from batched(rest, buckets.usual_tiles)

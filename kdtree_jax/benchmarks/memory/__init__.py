@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from kdtree_jax.decode.sampling_params import SamplingParams
 from kdtree_jax.decode.state import Status
 from kdtree_jax.engine.request import Request
 from kdtree_jax.errors import UserError
-from kdtree_jax.runner.buckets import Batch, Mode
+from kdtree_jax.runner.buckets import LONG_PASS, Batch, Mode
 from kdtree_jax.runner.model_runner import ModelRunner
 from kdtree_jax.runner.prompt_steps import StartStep
 
@@ -66,9 +67,12 @@ def _exercise(runner: ModelRunner, config: EngineConfig) -> None:
     runner.compile([*prefills, StartStep(batch.mode), *runner.round_steps(largest, batch.mode)])
     max_tokens = _ROUNDS * largest.tree.longest_path
     params = SamplingParams(max_tokens=max_tokens, temperature=1, top_p=0.95)
-    size = batch.size, min(_PROMPT_TOKENS, config.plan.max_model_len // 2)
-    prompts = np.random.default_rng(0).integers(0, config.blueprint.target.config.vocab_size, size)
-    rows = direct.seated(runner, [Request(prompt, params) for prompt in prompts.tolist()])
+    lengths = np.full(batch.size, _PROMPT_TOKENS)
+    if config.plan.has_long_pass:
+        lengths[0] = LONG_PASS
+    draw = partial(np.random.default_rng(0).integers, 0, config.blueprint.target.config.vocab_size)
+    prompts = map(draw, np.minimum(lengths, config.plan.max_model_len // 2))
+    rows = direct.seated(runner, [Request(prompt.tolist(), params) for prompt in prompts])
     direct.prefill(runner, rows, batch.mode)
     note(f"prefilled {np.asarray(runner.state.slots.lengths).sum()} tokens in {batch.size} slots")
     running: Any = np.full(batch.size, Status.RUNNING, np.int32)

@@ -22,10 +22,9 @@ from kdtree_jax.benchmarks.round.driver import Driver, Job, Seconds
 from kdtree_jax.benchmarks.round.stages import bytes_read, microseconds_by_stage
 from kdtree_jax.cli import hosts
 from kdtree_jax.cli.command import note
-from kdtree_jax.decode.prefill import GPU_PREFILL_CHUNK
 from kdtree_jax.decode.tree_shape import TreeShape
 from kdtree_jax.errors import UserError, require_int
-from kdtree_jax.runner.buckets import Mode
+from kdtree_jax.runner.buckets import GPU_PREFILL_SIZES, LONG_PASS, Mode
 
 _ROOM = 256  # for the tokens that the timed rounds add
 
@@ -81,7 +80,8 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     if args.cut_to is not None:
         cut_to = require_int("--cut-to", args.cut_to, 1)
         jobs += [job._replace(cut_to=cut_to) for job in jobs if job.tokens > cut_to + 1]
-    jobs += [Job(min(GPU_PREFILL_CHUNK, prompt))] if prompt else []
+    long_pass = config.plan.has_long_pass and prompt >= LONG_PASS
+    jobs += [Job(LONG_PASS if long_pass else min(GPU_PREFILL_SIZES[-1], prompt))] if prompt else []
 
     driver = Driver(
         with_seeded_choices(weights),
@@ -89,6 +89,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         context,
         prompt,
         batch,
+        long_pass=long_pass,
         fast_all_reduce=config.buckets.fast_all_reduce,
         capture_collectives=config.capture_collectives,
     )

@@ -23,7 +23,7 @@ from kdtree_jax.engine.request import Request
 from kdtree_jax.layers.cache import CacheLayout, pages_for
 from kdtree_jax.runner.buckets import GPU_PREFILL_SIZES, Buckets, Mode, RoundSize
 from kdtree_jax.runner.model_runner import ModelRunner
-from kdtree_jax.runner.prompt_steps import PrefillStep, StartStep
+from kdtree_jax.runner.prompt_steps import StartStep
 from kdtree_jax.runner.report import Report, read_outcomes
 from kdtree_jax.runner.step import Step
 from kdtree_jax.scheduler.plan import Start, Tile
@@ -87,6 +87,7 @@ class Driver:
         prompt: int,
         batch: int = 1,
         *,
+        long_pass: bool = False,
         fast_all_reduce: tuple[RoundSize, ...] = (),
         capture_collectives: bool = False,
     ) -> None:
@@ -95,11 +96,12 @@ class Driver:
         self.prompt = prompt
         self.batch = batch
         tiles = pages_for(min(max(prompt, 1), GPU_PREFILL_SIZES[-1]))
+        buckets = Buckets((), (tiles,), batch, fast_all_reduce=fast_all_reduce)
         # Only the first row's context may be a prompt's length.
         pages = pages_for(length) + (batch - 1) * pages_for(context + length - max(context, prompt))
         self._make = partial(
             ModelRunner,
-            buckets=Buckets((), (tiles,), batch, fast_all_reduce=fast_all_reduce),
+            buckets=buckets.with_long_pass() if long_pass else buckets,
             pages=pages,
             max_model_len=length,
             capture_collectives=capture_collectives,
@@ -111,12 +113,13 @@ class Driver:
         for job in jobs:
             if job.uses_drafter not in self._runners:  # each has a whole cache
                 self._runners[job.uses_drafter] = self._new_runner(job.uses_drafter)
+            runner = self._runners[job.uses_drafter]
             steps[job.uses_drafter].append(StartStep(job.mode))
             if job.is_a_round:
-                runner = self._runners[job.uses_drafter]
                 steps[job.uses_drafter] += runner.round_steps(self._size(job), job.mode)
             else:
-                steps[job.uses_drafter].append(PrefillStep(pages_for(job.tokens)))
+                passes = direct.passes(runner.buckets, self._seated(job))
+                steps[job.uses_drafter] += (runner.prefill_step(len(each)) for each in passes)
         for drafts, ours in steps.items():
             self._runners[drafts].compile(ours)
 
@@ -134,11 +137,7 @@ class Driver:
     def new_rows(self, job: Job) -> list[Sequence]:
         """A round's rows start with no prefill, on the noise that the cache holds."""
         runner = self._runners[job.uses_drafter]
-        shape = (self.batch, self.context) if job.is_a_round else (1, self.prompt)
-        prompts = np.random.default_rng(0).integers(0, _TOKEN_IDS, shape).tolist()
-        room = runner.limits.max_model_len - max(self.context, self.prompt)
-        params = SamplingParams(max_tokens=room, ignore_eos=True, **_SETTINGS[job.mode])
-        rows = direct.seated(runner, [Request(prompt, params) for prompt in prompts])
+        rows = self._seated(job)
         for row in rows if job.is_a_round else []:
             runner.start(Start(row, 0), Tile(row, 0), job.mode)
         jax.block_until_ready(runner.state)
@@ -152,6 +151,14 @@ class Driver:
         else:
             direct.prefill(runner, rows, job.mode)
         runner.state.slots.status.block_until_ready()
+
+    def _seated(self, job: Job) -> list[Sequence]:
+        runner = self._runners[job.uses_drafter]
+        shape = (self.batch, self.context) if job.is_a_round else (1, self.prompt)
+        prompts = np.random.default_rng(0).integers(0, _TOKEN_IDS, shape).tolist()
+        room = runner.limits.max_model_len - max(self.context, self.prompt)
+        params = SamplingParams(max_tokens=room, ignore_eos=True, **_SETTINGS[job.mode])
+        return direct.seated(runner, [Request(prompt, params) for prompt in prompts])
 
     def _new_runner(self, drafts: bool) -> ModelRunner:
         runner = self._make(self.weights if drafts else self.weights.without_drafter())
