@@ -11,10 +11,19 @@ import jax
 import numpy as np
 
 from kdtree_jax.benchmarks.common.timing import Ceilings, busy, profile, repeating, require_gpu
-from kdtree_jax.benchmarks.kernels.cases import Case, cases
+from kdtree_jax.benchmarks.kernels import attention, experts, trees
+from kdtree_jax.benchmarks.kernels.case import Case
 from kdtree_jax.cli.command import note
 from kdtree_jax.runner.compiler import GPU_COMPILER_OPTIONS
 
+CASES = {
+    "attention": attention.paged_cases,
+    "shared": attention.shared_cases,
+    "expanded": attention.expanded_cases,
+    "fp8": attention.fp8_cases,
+    "experts": experts.cases,
+    "trees": trees.cases,
+}
 _CALLS = 24
 _TOLERANCE = 2e-2  # between two bfloat16 results, each within 1e-2 of the truth
 _COLUMNS = "ours", "on mma", "XLA", "XLA, no pages or mask", "torch", "FlashInfer", "heapq"
@@ -22,6 +31,7 @@ _OTHER_PROBLEM = "XLA, no pages or mask"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--verbose", action="store_true", help="list the kernels behind our times")
 
 
@@ -33,7 +43,8 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
         note("FlashInfer is not installed, so its column stays empty")
     note(str(ceilings := Ceilings.measure()))
     with ThreadPoolExecutor() as pool:
-        problems = list(pool.map(lambda make: make(), cases()))
+        making = [pool.submit(make) for name in args.cases for make in CASES[name]()]
+        problems = [job.result() for job in making]
         compiling = [
             {column: pool.submit(_compile, case, column) for column in case.jax}
             for case in problems
@@ -55,8 +66,8 @@ def run(args: argparse.Namespace) -> list[dict[str, Any]]:
             work["FlashInfer"] = repeating(peer, inputs, _CALLS, lambda _: torch.cuda.synchronize())
         windows = profile(work)
         times = {column: busy(window.typical_call(_CALLS)) for column, window in windows.items()}
-        # Attention's plan and mask are made once for all of a pass's layers, so they do not count.
-        for column in times.keys() & {"ours", "on mma"} if "attention" in case.name else ():
+        # Paged attention's plan and mask are made once for all layers, so they do not count.
+        for column in ("ours", "on mma") if "on mma" in times else ():
             times[column] = busy(
                 k for k in windows[column].typical_call(_CALLS) if "_attention" in k.name
             )

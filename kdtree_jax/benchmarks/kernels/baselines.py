@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
+from kdtree_jax.benchmarks.kernels.case import Inputs
+
 _ROTARY = 64
 
-Inputs = tuple[Any, ...]
 TorchBaseline = tuple[Callable[..., Any], list[Inputs]]
 
 
