@@ -57,6 +57,7 @@ def test_under_overload_and_aborts_every_process_gets_one_hosts_tokens(
         assert process["afterwards"] == expected[0]
         cold, back = process["cold and back"]
         assert back[:2] == cold[:2] and back[0] == expected[0] and (cold[3], back[3]) == (0, 128)
+        assert cold[1] < len(cold[0]) - 1  # drafts were accepted, so the rounds depend on them
         assert back[2] == pytest.approx(cold[2], abs=1e-4)
     assert seen[0]["unseeded"] == seen[1]["unseeded"]
     assert seen[0]["alone"] == expected[0]

@@ -16,6 +16,7 @@ from jax.experimental import multihost_utils
 from kdtree_jax import LLM, SamplingParams
 from kdtree_jax.client.call import Call
 from kdtree_jax.client.output import OutputProcessor
+from kdtree_jax.engine.auto.tuner import TreeChoice, Tuner
 from tests.support import engines, toy
 
 PROMPTS = [toy.prompt(length, seed=length) for length in (190, 120, 60, 3, 130, 190)]
@@ -63,10 +64,11 @@ def same_calls(llm):
 
 
 def return_from_the_host(llm):
-    """The longest prompt takes the whole pool."""
+    """The longest prompt takes the whole pool. Under `auto`, a clock would decide the rounds."""
     params = replace(EACH[0], logprobs=True, cache_salt="cold")
     prompts = PROMPTS[0], toy.prompt(380), PROMPTS[0]
-    cold, _, back = (llm.generate([prompt], params)[0] for prompt in prompts)
+    with mock.patch.object(Tuner, "choose", return_value=TreeChoice(7)):
+        cold, _, back = (llm.generate([prompt], params)[0] for prompt in prompts)
     runs = [(c.token_ids, c.stats.rounds, c.logprobs, c.stats.cached_tokens) for c in (cold, back)]
     return {"cold and back": runs}
 
