@@ -5,7 +5,7 @@ are its two grouped bfloat16 products alone, on rows that are already sorted by 
 """
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,11 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
-from kdtree_jax.benchmarks.kernels.case import Inputs
+from kdtree_jax.benchmarks.kernels.case import Inputs, TorchBaseline
 
 _ROTARY = 64
-
-TorchBaseline = tuple[Callable[..., Any], list[Inputs]]
 
 
 def dense_attention(

@@ -14,6 +14,7 @@ _ROTATED_BYTES = 200e6  # several times any L2
 _MAX_ROTATION = 48
 
 Inputs = tuple[Any, ...]
+TorchBaseline = tuple[Callable[..., Any], list[Inputs]]  # a function, and its own inputs
 
 
 class Case(NamedTuple):
@@ -22,9 +23,9 @@ class Case(NamedTuple):
     jax: dict[str, Callable[..., Any]]  # by column; each must give the result of "XLA"
     moved_bytes: float = 0
     flops: float = 0
-    # Each makes a baseline from the inputs: a function, and its own inputs.
-    torch: Callable[..., tuple[Callable[..., Any], list[Inputs]]] | None = None
-    flashinfer: Callable[..., tuple[Callable[..., Any], list[Inputs]]] | None = None
+    # Each makes a baseline from the inputs.
+    torch: Callable[..., TorchBaseline] | None = None
+    flashinfer: Callable[..., TorchBaseline] | None = None
     host: Callable[..., Any] | None = None
 
 

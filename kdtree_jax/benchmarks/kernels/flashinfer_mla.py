@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kdtree_jax.benchmarks.kernels.baselines import TorchBaseline
-from kdtree_jax.benchmarks.kernels.case import Inputs
+from kdtree_jax.benchmarks.kernels.case import Inputs, TorchBaseline
 from pallas_kernels.attention.geometry import PAGE_SIZE
 
 _WORKSPACE_BYTES = 2**28
