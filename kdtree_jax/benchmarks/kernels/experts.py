@@ -1,7 +1,7 @@
 """The routed experts of one GPU's share of Kimi K2.6, out of eight."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +18,13 @@ PER_TOKEN = 8
 
 
 def cases() -> Iterator[Callable[[], Case]]:
+    weights = _expert_weights()
     for tokens in 1, 8, 32, 64, 256, 512, 1024, 2048, 8192:
-        yield partial(_experts, tokens)
+        yield partial(_experts, weights, tokens)
     for tokens in 512, 8192:
-        yield partial(_experts, tokens, crowded=True)
+        yield partial(_experts, weights, tokens, crowded=True)
 
 
-@cache
 def _expert_weights() -> tuple[Packed, ...]:
     def packed(seed: int, rows: int, columns: int) -> Packed:
         words = jax.random.bits(jax.random.key(seed, impl="rbg"), (EXPERTS, rows, columns // 8))
@@ -34,9 +34,8 @@ def _expert_weights() -> tuple[Packed, ...]:
     return packed(0, WIDTH, HIDDEN), packed(1, WIDTH, HIDDEN), packed(2, HIDDEN, WIDTH)
 
 
-def _experts(tokens: int, *, crowded: bool = False) -> Case:
+def _experts(weights: tuple[Packed, ...], tokens: int, *, crowded: bool = False) -> Case:
     """If `crowded`, the nth most popular expert is drawn in proportion to 1 / (n + 2)."""
-    weights = _expert_weights()
     rng = np.random.default_rng(tokens)
     expert_bytes = sum(array.nbytes for array in jax.tree.leaves(weights)) / EXPERTS
     inputs = []
