@@ -22,16 +22,14 @@ from kdtree_jax.decode.weights import Weights
 from kdtree_jax.runner.buckets import Batch
 from kdtree_jax.version import __version__
 
-_BATCH_SIZES = 1, 8, 16, 32
-
 
 def main() -> None:
     config, weights = _load(Setup(**json.loads(sys.argv[1])))
     client = EngineClient(config, weights=weights)
     buckets = config.buckets
     modes = [buckets.mode_for([_params(1, settings)]) for settings in (GREEDY, SAMPLED)]
-    batches = {Batch(buckets.batch_for(size), mode) for size in _BATCH_SIZES for mode in modes}
-    client.engine.run_when_idle("prepare", lambda loop: loop.runner.prepare(sorted(batches)))
+    batches = [Batch(size, mode) for size in buckets.batch_sizes for mode in modes]
+    client.engine.run_when_idle("prepare", lambda loop: loop.runner.prepare(batches))
     events = SimpleQueue[tuple[str, float, Any]]()
     call = Call(client.engine, lambda deltas: events.put(("deltas", time.monotonic(), deltas)))
     threading.Thread(target=_read_input, args=[events], daemon=True).start()
