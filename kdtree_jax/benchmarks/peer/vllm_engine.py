@@ -19,6 +19,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 _PASS_TOKENS = 8192
+_GRAPH_TOKENS = 512  # its default for a server, which our lower `max_num_seqs` would reduce
 _EXPERTS_A_TOKEN = 8
 _EXPERT_SETS = 2
 _LEAST_EXPERTS_SIZE = 10**7  # elements, in a layer's array of weights or scales
@@ -81,6 +82,7 @@ def _load(setup: dict[str, Any], routing: Any) -> Any:
         max_model_len=setup["max_model_len"],
         max_num_seqs=setup["max_num_seqs"],
         max_num_batched_tokens=_PASS_TOKENS,
+        max_cudagraph_capture_size=_GRAPH_TOKENS,
         kv_cache_memory_bytes=setup["pool_tokens"] * _CACHE_BYTES_A_TOKEN,
         gpu_memory_utilization=0.05,  # only checked at the start, since the cache's size is given
         speculative_config=drafts if setup["budget"] else None,
