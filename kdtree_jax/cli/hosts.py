@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import jax
 from tqdm import tqdm
 
+from kdtree_jax.cli import process
 from kdtree_jax.errors import UserError, require_int
 from kdtree_jax.hosts.job import Job, Watchdog
 
@@ -43,6 +44,7 @@ def join(args: argparse.Namespace) -> None:
     require_int("--num-processes", args.num_processes, 1)
     require_int("--process-id", args.process_id, 0, args.num_processes - 1)
     _reserve_stdout()
+    process.tune_alone()
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     jax.distributed.initialize(
         args.coordinator_address,

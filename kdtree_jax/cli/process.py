@@ -26,6 +26,17 @@ def configure() -> None:
     _keep_compiled_programs()
 
 
+def add_xla_flag(flag: str) -> None:
+    """Call this before anything touches a device."""
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"
+
+
+def tune_alone() -> None:
+    """By default XLA shares out the tuning of a program, and waits for the other processes to
+    compile it too. One that finds the program in its own cache never does."""
+    add_xla_flag("--xla_gpu_shard_autotuning=false")
+
+
 def warm_up(engine: Engine) -> None:
     """Compiles all that a server can need, in a process that will run nothing else."""
     if engine.loop.runner.weights.on_gpu:

@@ -22,6 +22,20 @@ from kdtree_jax.engine import batching
 batching._LEAST_PATIENCE_SECONDS = float("inf")
 runpy.run_module("kdtree_jax.generate", run_name="__main__")
 """
+LOAD_WITH_A_CACHE_OF_ITS_OWN = """
+import argparse, jax
+from kdtree_jax.cli import hosts, model_flags
+parser = argparse.ArgumentParser()
+parser.add_argument("caches")
+model_flags.add_model_flags(parser)
+hosts.add_host_flags(parser)
+args = parser.parse_args()
+jax.config.update("jax_compilation_cache_dir", f"{args.caches}/{args.process_id}")
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+hosts.join(args)
+jax.block_until_ready(model_flags.make_config(args).blueprint.load())
+hosts.finish_together()
+"""
 EITHER_CACHE = pytest.mark.parametrize("cache", ["--no-context-parallel", "--context-parallel"])
 
 
@@ -106,3 +120,10 @@ def test_each_program_of_a_round_is_one_graph_only_if_its_collectives_are_captur
     [report] = results_of(start_job(2, *command, *model, *work))
     graphs = [row["graphs"] for row in report["rows"]]
     assert (graphs == [3, 4]) == (flag == "--capture-collectives"), graphs
+
+
+def test_hosts_start_again_when_only_one_has_programs_in_its_cache(tmp_path):
+    """JAX lets only process 0 write, so the other one then compiles alone."""
+    for _ in range(2):
+        results_of(start_job(2, "-c", LOAD_WITH_A_CACHE_OF_ITS_OWN, tmp_path, "--model", "demo"))
+    assert any(tmp_path.glob("0/jit_*")) and not any(tmp_path.glob("1/jit_*"))

@@ -1,10 +1,10 @@
 """Lets one GPU run its real shard of a larger job. Collectives are mocked and return garbage."""
 
 import argparse
-import os
 
 import jax
 
+from kdtree_jax.cli import process
 from kdtree_jax.errors import UserError, require_int
 
 
@@ -18,7 +18,5 @@ def act_as_rank_zero(args: argparse.Namespace) -> None:
     if (devices := require_int("--mock-devices", args.mock_devices, 1)) > 1:
         if args.capture_collectives:  # XLA would crash
             raise UserError("mocked collectives cannot be captured; add --mock-devices 1")
-        # Without this flag the autotuner waits for the other ranks' results.
-        flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_shard_autotuning=false"
-        os.environ["XLA_FLAGS"] = flags
+        process.tune_alone()
         jax.config.update("jax_mock_gpu_topology", f"1x{devices}x1")

@@ -4,12 +4,12 @@ A set of experts is far larger than the L2 cache, so a layer reads as much memor
 """
 
 import argparse
-import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from kdtree_jax.cli import process
 from kdtree_jax.cli.model_flags import make_config
 from kdtree_jax.config import EngineConfig
 from kdtree_jax.decode.weights import Weights
@@ -35,8 +35,7 @@ def plan_and_load(
     sharing = require_int("--expert-sets", args.expert_sets, 0) and args.load_format == "dummy"
     if sharing:
         # XLA counts a shared array once for each use, and would recompute things to save memory.
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_disable_hlo_passes=rematerialization"
+        process.add_xla_flag("--xla_disable_hlo_passes=rematerialization")
     check()
     if not sharing:
         config = make_config(args)
