@@ -59,4 +59,4 @@ def spare_client(llm, monkeypatch):
     client = copy.copy(llm._client)
     client._engine = Engine(runner)
     yield client
-    client.close()
+    client.engine.close()  # the copy may hold a `close` that is bound to the original
