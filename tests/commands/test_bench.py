@@ -1,5 +1,6 @@
 import json
 from argparse import Namespace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,8 @@ import pytest
 from kdtree_jax import SamplingParams, Status, bench, decode_round, load_tokenizer, prefill
 from kdtree_jax.benchmarks.auto import replay
 from kdtree_jax.benchmarks.auto.drafts import Draft, record_drafts
+from kdtree_jax.benchmarks.common import kimi_share
+from kdtree_jax.benchmarks.grammar import rounds
 from tests.support import toy
 from tests.support.commands import SMALL
 
@@ -99,10 +102,23 @@ def test_a_row_is_printed_before_the_next_is_measured(monkeypatch, capsys):
     assert capsys.readouterr().out.split()[:2] == ["second", "-"]
 
 
-def test_grammar_times_rounds_with_and_without_a_schema(toy_target, capsys):
+def test_grammar_times_rounds_with_and_without_a_schema(toy_target, monkeypatch, capsys):
+    def load_with_riders(*arguments, load=kimi_share.load):
+        """As Kimi has on a GPU."""
+        config, weights = load(*arguments)
+        buckets = replace(config.buckets, prefill_tiles=(1, 4)).with_riders()
+        return replace(config, buckets=buckets), weights
+
+    def time_out_of_step(client, requests, time=rounds._ms_a_round):
+        """The second starts while the first runs, as when its grammar is ready later."""
+        first, second = requests
+        return time(client, [first, second._replace(prompt_ids=second.prompt_ids[1:])])
+
+    monkeypatch.setattr(kimi_share, "load", load_with_riders)
+    monkeypatch.setattr(rounds, "_ms_a_round", time_out_of_step)
     model = "--model", toy_target, "--draft-model", "ngram", "--tokenizer", toy_target, *SMALL[:-2]
     sizes = "--mock-devices", 1, "--max-model-len", 400, "--max-tokens", 40, "--repeats", 1
-    bench.main(["grammar", "--json", *map(str, model + sizes)])
+    bench.main(["grammar", "--json", "--batch-size", "2", *map(str, model + sizes)])
     rows = json.loads(capsys.readouterr().out)["rows"]
     assert [row["schema"] for row in rows] == ["none", "strings", "enums", "maxLength", "free text"]
     assert all(row["ms a round"] > 0 for row in rows)

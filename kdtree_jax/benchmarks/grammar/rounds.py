@@ -73,8 +73,9 @@ def _load(args: argparse.Namespace) -> EngineClient:
     if args.tokenizer is None and args.model.startswith("preset:"):
         raise UserError("a preset has no vocabulary; name a folder with --tokenizer")
     config, weights = kimi_share.load(args, args.tokenizer)
-    # The prompts are short, and each size of prefill pass is a large program.
-    buckets = replace(config.buckets, prefill_tiles=config.buckets.prefill_tiles[:1])
+    # The prompts are short, and each size of prefill pass is a large program. The shortest
+    # has no room for rounds to ride along.
+    buckets = replace(config.buckets, prefill_tiles=config.buckets.prefill_tiles[:1], riders=None)
     return EngineClient(replace(config, buckets=buckets), weights=weights)
 
 
