@@ -1,5 +1,6 @@
 """`bench peer` without vLLM: its models, its arithmetic, and our engine behind its pipes."""
 
+import json
 import sys
 
 import pytest
@@ -16,6 +17,24 @@ from kdtree_jax.targets import read_target_config
 def test_a_python_without_vllm_is_refused_before_anything_loads():
     with pytest.raises(UserError, match="has no vLLM; name one"):
         bench.main(["peer", "--vllm-python", "false"])
+
+
+def test_the_engines_take_turns_and_only_rounds_get_a_drafter(monkeypatch, capsys):
+    """Their times are made up."""
+    turns = []
+
+    def measure(command, setup, names):
+        is_ours = command == peer.our_command()
+        turns.append((is_ours, setup.budget, names))
+        assert locate(setup.target).config() and locate(setup.drafter).config()
+        return [cases.Figure(name, 2 if is_ours else 3) for name in names]
+
+    monkeypatch.setattr(peer, "_measure", measure)
+    bench.main(["peer", "--json", "--vllm-python", "true", "--cases", "rounds", "agents"])
+    both, rounds = ["rounds", "agents"], ["rounds"]
+    assert turns == [(False, 0, both), (True, 0, both), (False, 7, rounds), (True, 7, rounds)]
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [(row["work"], row["ratio"]) for row in rows] == [(w, 1.5) for w in both + rounds]
 
 
 def test_the_model_is_an_eighth_of_kimi(tmp_path):
