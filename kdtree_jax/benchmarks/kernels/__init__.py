@@ -18,9 +18,7 @@ from kdtree_jax.runner.compiler import GPU_COMPILER_OPTIONS
 
 CASES = {
     "attention": attention.paged_cases,
-    "shared": attention.shared_cases,
     "expanded": attention.expanded_cases,
-    "fp8": attention.fp8_cases,
     "experts": experts.cases,
     "trees": trees.cases,
 }

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int16
+from jaxtyping import Array
 
 from kdtree_jax.benchmarks.kernels import baselines, flashinfer_mla
 from kdtree_jax.benchmarks.kernels.case import DEPTH, Case, Inputs, both, normal, rotation
@@ -16,13 +16,11 @@ from pallas_kernels.attention import mosaic as attention_mosaic
 from pallas_kernels.attention.geometry import PAGE_SIZE, Geometry
 from pallas_kernels.backends import Card, current_card
 from pallas_kernels.expanded import expanded_attention
-from pallas_kernels.fp8 import rows as fp8_rows
 
 HEADS = 8
 ROW = 576
 LATENT = 512
 SCALE = 0.05
-_PROMPT = 32_768  # tokens that a group of samples shares
 
 
 def paged_cases() -> Iterator[Callable[[], Case]]:
@@ -32,39 +30,22 @@ def paged_cases() -> Iterator[Callable[[], Case]]:
     yield _drafter_attention
 
 
-def shared_cases() -> Iterator[Callable[[], Case]]:
-    yield partial(_attention, 1, [2048] * 16)
-    for batch, nodes in (16, 1), (16, 4), (32, 8):
-        yield partial(_attention, nodes, [_PROMPT + PAGE_SIZE] * batch, shared=_PROMPT)
-
-
 def expanded_cases() -> Iterator[Callable[[], Case]]:
     for tokens, context in (512, 65_536), (1024, 32_768), (2048, 32_768):
         yield partial(_expanded_attention, tokens, context)
-
-
-def fp8_cases() -> Iterator[Callable[[], Case]]:
-    for fp8 in False, True:
-        yield partial(_attention, 8, [65_536] * 8, fp8=fp8)
-    yield partial(_expanded_attention, 2048, 32_768, fp8=True)
 
 
 def _without_wgmma() -> Card:
     return current_card()._replace(wgmma=False)
 
 
-def _paged(
-    seed: int, nodes: int, lengths: list[int], query: int, width: int, shared: int = 0
-) -> Inputs:
-    """Shuffled pages under a causal mask. All requests start with the same `shared` tokens."""
+def _paged(seed: int, nodes: int, lengths: list[int], query: int, width: int) -> Inputs:
+    """Shuffled pages under a causal mask."""
     batch = len(lengths)
-    common = slice(shared // PAGE_SIZE)
     used = np.arange(0, max(lengths), PAGE_SIZE) < np.array(lengths)[:, None]
-    used[1:, common] = False
     pages = int(used.sum())
     page_table = np.zeros(used.shape, np.int32)
     page_table[used] = np.random.default_rng(seed).permutation(pages)
-    page_table[1:, common] = page_table[0, common]
     return jax.device_put((
         normal(seed, (batch, nodes, HEADS, query)),
         normal(seed + 100, (batch, nodes, width)),
@@ -75,51 +56,39 @@ def _paged(
     ))  # fmt: skip
 
 
-@jax.jit
-def _as_fp8(cache: Float[Array, "pages 64 W"]) -> Int16[Array, "pages 64 row"]:
-    return fp8_rows.pack(cache, LATENT)
-
-
-def _attention(nodes: int, lengths: list[int], shared: int = 0, *, fp8: bool = False) -> Case:
+def _attention(nodes: int, lengths: list[int]) -> Case:
     batch = len(lengths)
-    ragged = len(set(lengths)) > 1
+    equal = len(set(lengths)) == 1
 
     def on_mma(*inputs: Array) -> Array:
         depths = jnp.zeros((batch, nodes), jnp.int32)
         geometry = Geometry.latent(ROW, LATENT, SCALE)
         return attention_mosaic.attend(*inputs, depths, geometry=geometry, card=_without_wgmma())
 
-    distinct_tokens = sum(lengths) - (batch - 1) * shared
-    cached_row = fp8_rows.row_width(ROW, LATENT) if fp8 else ROW
-    moved = 2 * (distinct_tokens * cached_row + batch * nodes * HEADS * (ROW + LATENT))
-    inputs = [_paged(seed, nodes, lengths, ROW, ROW, shared) for seed in rotation(moved)]
-    if fp8:
-        inputs = [(q, new, _as_fp8(cache), *rest) for q, new, cache, *rest in inputs]
-    context = f"{lengths[0]} and {batch - 1} of {lengths[-1]}" if ragged else lengths[0]
-    # The baselines without pages need equal, separate contexts in bfloat16.
-    dense = not (ragged or shared or fp8)
-    unpaged = {"XLA, no pages or mask": partial(baselines.dense_attention, SCALE)} if dense else {}
+    moved = 2 * (sum(lengths) * ROW + batch * nodes * HEADS * (ROW + LATENT))
+    inputs = [_paged(seed, nodes, lengths, ROW, ROW) for seed in rotation(moved)]
+    context = lengths[0] if equal else f"{lengths[0]} and {batch - 1} of {lengths[-1]}"
+    # The baselines without pages need equal contexts.
+    unpaged = {"XLA, no pages or mask": partial(baselines.dense_attention, SCALE)} if equal else {}
     return Case(
-        f"attention: batch {batch}, {nodes} node(s), context {context}"
-        + (f", {shared} shared" if shared else "")
-        + ", FP8" * fp8,
+        f"attention: batch {batch}, {nodes} node(s), context {context}",
         inputs,
         both(verify_attention, scale=SCALE) | {"on mma": on_mma} | unpaged,
         moved,
         2 * nodes * HEADS * sum(lengths) * (ROW + LATENT),
-        torch=partial(baselines.torch_attention, SCALE) if dense else None,
-        flashinfer=None if fp8 else partial(flashinfer_mla.attention, SCALE, LATENT),
+        torch=partial(baselines.torch_attention, SCALE) if equal else None,
+        flashinfer=partial(flashinfer_mla.attention, SCALE, LATENT),
     )
 
 
-def _expanded_attention(tokens: int, context: int, *, fp8: bool = False) -> Case:
+def _expanded_attention(tokens: int, context: int) -> Case:
     head = 128
     length = context + tokens
     rotary = ROW - LATENT
     cache = normal(1, (length // PAGE_SIZE, PAGE_SIZE, ROW))
     inputs = (
         normal(0, (tokens // PAGE_SIZE, PAGE_SIZE, HEADS, head + rotary)),
-        _as_fp8(cache) if fp8 else cache,
+        cache,
         np.random.default_rng(0).permutation(length // PAGE_SIZE).astype(np.int32),
         np.int32(length),
         np.arange(context, length, PAGE_SIZE, dtype=np.int32),
@@ -128,7 +97,7 @@ def _expanded_attention(tokens: int, context: int, *, fp8: bool = False) -> Case
     )
     attending = tokens * (context + tokens / 2) * (2 * head + rotary)
     return Case(
-        f"expanded attention: {tokens} tokens, context {context}" + ", FP8" * fp8,
+        f"expanded attention: {tokens} tokens, context {context}",
         [jax.device_put(inputs)],
         both(expanded_attention, scale=SCALE),
         flops=2 * HEADS * (attending + length * LATENT * 2 * head),
