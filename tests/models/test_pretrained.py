@@ -6,12 +6,11 @@ import jax
 import pytest
 
 from kdtree_jax import LLM, SamplingParams, load_tokenizer
-from kdtree_jax.benchmarks.common.transformers_baseline import decode_step_seconds
 from kdtree_jax.benchmarks.pretrained import MODEL
 from kdtree_jax.benchmarks.pretrained.prompts import PROMPTS
 from kdtree_jax.loading.locate import locate
 from kdtree_jax.loading.weight_files import tensor_files
-from tests.support import oracles, toy
+from tests.support import oracles
 
 CHATS = [[{"role": "user", "content": text}] for texts in PROMPTS.values() for text in texts]
 COPYING = slice(len(PROMPTS["repeat or edit"]))
@@ -89,11 +88,6 @@ def test_tokens_are_transformers_greedy_ones(model, theirs, completions):
 def test_ngram_accepts_two_tokens_a_round_when_copying(completions):
     copies = completions[COPYING]
     assert sum(len(c.token_ids) - 1 for c in copies) >= 2 * sum(c.stats.rounds for c in copies)
-
-
-def test_transformers_step_is_timed_from_a_config_alone(tmp_path):
-    oracles.require("transformers")
-    assert decode_step_seconds(toy.write_config(tmp_path, toy.QWEN3), context=8, device="cpu") > 0
 
 
 def test_scores_and_a_repetition_penalty_match_transformers(llm, model, theirs):

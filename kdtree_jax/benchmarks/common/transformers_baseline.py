@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from pathlib import Path
 from typing import Any
 
 from kdtree_jax.errors import UserError
@@ -31,33 +30,6 @@ class TransformersModel:
             prompt_lookup_num_tokens=lookup,
         )
         return output[0, len(prompt_ids) :][:max_tokens].tolist()  # lookup may overshoot
-
-
-def decode_step_seconds(
-    folder: Path, *, context: int = 1024, steps: int = 30, device: str = "cuda"
-) -> float:
-    """The median wall time of transformers' eager greedy step, for one request in bfloat16.
-
-    Only `folder`'s config.json is read. The weights are random, and are made on the device.
-    """
-    torch, transformers = _libraries()
-    config = transformers.AutoConfig.from_pretrained(folder)
-    seconds = []
-    with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    with torch.inference_mode():
-        ids = torch.randint(config.vocab_size, (1, context), device=device)
-        cache = None
-        for _ in range(1 + _WARM_UP_STEPS + steps):  # the first is the prefill
-            start = time.perf_counter()
-            out = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            ids = out.logits.argmax(-1)
-            cache = out.past_key_values
-            ids.item()  # waits for the device, as a check for a stop token does
-            seconds.append(time.perf_counter() - start)
-    del model, out, cache
-    torch.cuda.empty_cache()
-    return statistics.median(seconds[-steps:])
 
 
 def import_vision_tower() -> None:

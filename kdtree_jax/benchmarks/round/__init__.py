@@ -2,7 +2,6 @@
 on dummy weights and mocked collectives, so the times leave out communication."""
 
 import argparse
-import os
 import statistics
 import time
 from collections import defaultdict
@@ -13,7 +12,7 @@ from typing import Any
 
 import jax
 
-from kdtree_jax.benchmarks.common import kimi_share, timing, transformers_baseline
+from kdtree_jax.benchmarks.common import kimi_share, timing
 from kdtree_jax.benchmarks.common.rank_zero import act_as_rank_zero
 from kdtree_jax.benchmarks.common.shared_experts import plan_and_load
 from kdtree_jax.benchmarks.common.stand_ins import count_experts, with_seeded_choices
@@ -45,7 +44,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=int, default=1, help="requests in a round")
     add("--context", type=int, default=4096, help="cached tokens of each")
     add("--prefill", type=int, default=8192, help="the prompt's length, or 0 to leave prefill out")
-    add("--transformers", action="store_true", help="time its plain step too, on one GPU")
     add("--plot", type=Path, metavar="FILE", help="draw time and floor against the budget")
     add("--verbose", action="store_true", help="list the longest kernels")
 
@@ -56,8 +54,6 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     prompt = require_int("--prefill", args.prefill, 0)
     if args.plot is not None:
         plot.check_can_draw(args.plot)
-    if args.transformers:
-        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # torch needs room too
     if args.coordinator_address is not None and args.mock_devices > 1:
         raise UserError("several hosts have real collectives; add --mock-devices 1")
     hosts.join(args)
@@ -98,10 +94,6 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     note(f"compiled in {time.perf_counter() - start:.0f} s")
     # All wall times come before the first profile.
     times = {job: driver.time(job) for job in jobs}
-    if args.transformers:
-        folder = blueprint.target_source.folder
-        seconds = transformers_baseline.decode_step_seconds(folder, context=context)
-        yield {"pass": "transformers", "ms": 1e3 * seconds}
     note(str(ceilings := timing.Ceilings.measure()))
     by_budget = {}
     for job in jobs:
