@@ -177,15 +177,11 @@ def test_at_the_deadline_every_kind_of_client_gets_an_error(llm, slow_steps):
 
 def test_health_fails_without_progress_but_not_while_compiling(llm, monkeypatch):
     runner = llm._client.engine.loop.runner
-    clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(
-        "kdtree_jax.server.health.time", SimpleNamespace(monotonic=lambda: clock.now)
-    )
 
     def after_an_hour():
         health = remote.server.service.health
         health.look()
-        clock.now += 3600
+        health._last_progress -= 3600  # a patched clock would reach the shared server too
         health.look()
         return remote.ask("/health")[0]
 
